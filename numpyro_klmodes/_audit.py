@@ -1,0 +1,70 @@
+"""Can this fitted guide be trusted?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .adapters.guide import checked_params
+from .adapters.inputs import generator_from
+from .adapters.model import FlatModel
+from .posterior.target import Target
+from .results.fit import Fit
+from .results.report import Report
+from .results.verdicts import Tolerances
+from .stages.auditor import Auditor, Options
+from .stages.subject import Subject
+
+
+def audit(
+    rng_key: Any,
+    model: Callable,
+    guide: Callable,
+    params: Any,
+    *,
+    model_args: tuple = (),
+    model_kwargs: Mapping | None = None,
+    reference: Any = "nuts",
+    var_names: str | Sequence[str] | None = None,
+    derived: Callable[[dict], Mapping] | None = None,
+    tolerances: Tolerances | Mapping | None = None,
+    coords: Mapping | None = None,
+    dims: Mapping | None = None,
+    fold_relabellings: bool = True,
+    progress_bar: bool = True,
+) -> Report:
+    """Hold a fitted guide against the posterior, and say whether it can be trusted.
+
+    Parameters
+    ----------
+    rng_key
+        A JAX key. The same key gives the same report.
+    model, guide
+        As passed to `SVI`. Neither is changed.
+    params
+        The `SVIRunResult`, its `params`, or a `Fit`.
+    model_args, model_kwargs
+        The arguments that `svi.run` passed on to the model.
+    reference
+        "nuts"; the `Reference` of an earlier call; or your own run as an `MCMC`, `DataTree`,
+        `InferenceData` or dict of draws, which is checked before it is believed.
+    var_names
+        The sites and derived quantities to report on. The verdict covers only these.
+    derived
+        Maps one draw, a dict by site, to a dict of further quantities to check.
+    tolerances
+        `Tolerances`, or a dict of the limits to change.
+    coords, dims
+        Labels, as in ArviZ. Dims default to the names of plates.
+    fold_relabellings
+        Whether relabelled copies of a mixture's components count as one mode.
+    progress_bar
+        Whether stages that take over a second show a bar.
+    """
+    rng = generator_from(rng_key)
+    divergence = params.divergence if isinstance(params, Fit) else None
+    params = checked_params(params.params if isinstance(params, Fit) else params)
+    target = Target(FlatModel(model, model_args, model_kwargs, fixed=params))
+    options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
+    auditor = Auditor(target, rng, reference, options)
+    subjects = [Subject.of(guide, params, target, divergence)]
+    auditor.find_posterior(subjects)
+    return auditor.reports(subjects)[0]

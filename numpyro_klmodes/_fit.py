@@ -1,0 +1,57 @@
+"""SVI from many starts, run to convergence."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpyro.infer.autoguide import AutoNormal
+
+from .adapters.inputs import generator_from
+from .adapters.model import FlatModel
+from .fitting.solutions import Fitter
+from .posterior.target import Target
+from .results.fit import Fit
+from .stages.fits import as_fit, built_guide, check_fit_options, fit_by_svi
+
+
+def fit(
+    rng_key: Any,
+    model: Callable,
+    guide: Any = AutoNormal,
+    *,
+    model_args: tuple = (),
+    model_kwargs: Mapping | None = None,
+    init: Mapping | None = None,
+    num_starts: int | None = None,
+    divergence: Any = "reverse",
+    fold_relabellings: bool = True,
+    progress_bar: bool = True,
+) -> Fit:
+    """Fit a guide from many starts, and return the best optimum with a table of all of them.
+
+    Parameters
+    ----------
+    rng_key, model, model_args, model_kwargs, fold_relabellings, progress_bar
+        As for `audit`.
+    guide
+        An autoguide class, a function from the model to a guide, or a guide, which is left
+        unchanged.
+    init
+        One start, as constrained values by site.
+    num_starts
+        By default 32 for a Gaussian autoguide and 8 for any other guide.
+    """
+    rng = generator_from(rng_key)
+    check_fit_options(init, num_starts, divergence)
+    target = Target(FlatModel(model, model_args, model_kwargs))
+    target.start_compiling("gradient_program", "prior_program", "constrain_program")
+    flat, made = built_guide(guide, target.model)
+    loss = None if isinstance(divergence, str) else divergence
+    solutions = fit_by_svi(
+        Fitter(flat, target, rng, progress_bar),
+        init=init,
+        num_starts=num_starts,
+        loss=loss,
+        fold=fold_relabellings,
+        keep_own_start=True,
+    )
+    return as_fit(flat, target, solutions, divergence if loss is None else type(loss).__name__)

@@ -1,0 +1,1 @@
+"""The only readers of NumPyro traces and private names."""

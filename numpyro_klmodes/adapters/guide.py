@@ -1,0 +1,232 @@
+"""A NumPyro guide as draws with their log density, in a model's flat coordinates."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import Delta, biject_to
+from numpyro.infer import autoguide
+from numpyro.infer.svi import SVIRunResult
+from numpyro.infer.util import log_density
+from numpyro.primitives import Messenger
+
+from . import inputs
+from .handlers import exact_density, is_latent
+from .model import FlatModel
+
+
+class Draw(NamedTuple):
+    values: dict[str, Any]
+    z: Any
+    log_q: Any  # density of z
+    inside: Any  # per latent site: is the value in the model's support?
+
+
+def checked_params(params: Any) -> dict[str, Any]:
+    """Parameter values and mutable state by name."""
+    if isinstance(params, SVIRunResult):
+        params = {**params.params, **(params.state.mutable_state or {})}
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"params must be an SVIRunResult or a dict such as svi.get_params(state), not a "
+            f"{type(params).__name__}. The order of arguments is rng_key, model, guide, params."
+        )
+    for name, value in params.items():
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(value) if _is_float(leaf)):
+            raise ValueError(
+                f"params[{name!r}] holds NaN, so SVI diverged. Lower the step size, pass "
+                "stable_update=True to svi.run, or refit with klm.fit."
+            )
+    return dict(params)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+
+
+def parts_of(guide: Any) -> Iterator[Any]:
+    """The guides inside handlers and guide lists."""
+    if isinstance(guide, Messenger):
+        yield from parts_of(guide.fn)
+    elif isinstance(guide, autoguide.AutoGuideList):
+        for part in guide._guides:
+            yield from parts_of(part)
+    else:
+        yield guide
+
+
+def _detached(guide: Any) -> Any:
+    """A copy that can be set up and called without touching the user's object."""
+    if not isinstance(guide, autoguide.AutoGuide | Messenger):
+        return guide
+    clone = copy.copy(guide)
+    for name, value in vars(guide).items():
+        if name == "_guides":
+            clone._guides = [_detached(part) for part in value]
+        elif isinstance(guide, Messenger) and name == "fn":
+            clone.fn = _detached(value)
+        elif isinstance(value, dict | list):
+            setattr(clone, name, copy.copy(value))
+    return clone
+
+
+class _laplace_posteriors(Messenger):
+    """Calling a Laplace guide gives its mode; draw from its Gaussian instead."""
+
+    def __init__(self, guide: Callable, params: Mapping) -> None:
+        super().__init__(guide)
+        with handlers.block():
+            self.posteriors = {
+                f"_{part.prefix}_latent": part.get_posterior(dict(params))
+                for part in parts_of(guide)
+                if isinstance(part, autoguide.AutoLaplaceApproximation)
+            }
+
+    def process_message(self, msg: dict) -> None:
+        if msg["type"] == "sample" and msg["name"] in self.posteriors:
+            msg["fn"] = self.posteriors[msg["name"]]
+
+
+def flat_latent(guide: autoguide.AutoContinuous, values: Mapping) -> jax.Array:
+    """Constrained values in a flat guide's own order and frozen supports."""
+    supports = {name: guide.prototype_trace[name]["fn"].support for name in guide._init_locs}
+    return jnp.concatenate([biject_to(s).inv(values[name]).ravel() for name, s in supports.items()])
+
+
+class FlatGuide:
+    """A private, set-up copy of a guide, checked against a model."""
+
+    def __init__(self, guide: Any, model: FlatModel) -> None:
+        if not callable(guide) or isinstance(guide, type):
+            raise TypeError(
+                f"guide must be the guide object or function that SVI was run with, not "
+                f"{guide if isinstance(guide, type) else type(guide).__name__}. The order of "
+                "arguments is rng_key, model, guide, params."
+            )
+        self.guide, self.model = _detached(guide), model
+        # Eagerly and in the user's precision, as SVI does: an autoguide keeps what it first sees.
+        seeded = handlers.seed(self.guide, 0)
+        trace = handlers.trace(seeded).get_trace(*model.user_args, **model.user_kwargs)
+        self.initial_params = {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
+        self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
+        self._constraints = {
+            name: trace[name]["kwargs"].get("constraint") for name in self.initial_params
+        }
+        missing = [name for name in model.latents if name not in trace]
+        if missing:
+            raise ValueError(
+                f"guide has no site {missing[0]!r}, which the model leaves latent. Check that "
+                "the guide belongs to this model, and that model_args holds the observed data."
+            )
+        observed = [name for name in model.latents if trace[name].get("is_observed")]
+        if observed:
+            raise ValueError(f"guide observes site {observed[0]!r}. Are model and guide swapped?")
+        self.no_density = self._why_no_density(trace)
+
+    def _why_no_density(self, trace: dict) -> str | None:
+        if any(isinstance(part, _AUXILIARY_GUIDES) for part in parts_of(self.guide)):
+            return "the guide draws auxiliary variables, so its own density is unknown"
+        size = 0
+        for name, site in trace.items():
+            base = site["fn"] if is_latent(site) else None
+            while hasattr(base, "base_dist") and not hasattr(base, "transforms"):
+                base = base.base_dist
+            if base is None or (isinstance(base, Delta) and not self._is_laplace(name)):
+                continue
+            if site["fn"].support.is_discrete:
+                return f"the guide samples the discrete site {name!r}"
+            if name in self.model.latents:
+                size += math.prod(self.model.latents[name].free_shape)
+            else:
+                size += math.prod(biject_to(site["fn"].support).inverse_shape(site["value"].shape))
+        if size < self.model.dim:
+            return "the guide is a point mass in some directions"
+        if size > self.model.dim:
+            return "the guide draws variables that the model lacks, so its own density is unknown"
+        return None
+
+    def _is_laplace(self, site_name: str) -> bool:
+        return any(
+            isinstance(part, autoguide.AutoLaplaceApproximation)
+            and site_name == f"_{part.prefix}_latent"
+            for part in parts_of(self.guide)
+        )
+
+    def own_params(self, params: Mapping) -> dict[str, Any]:
+        """The guide's entries of `params`, checked. NumPyro would use initial values for gaps."""
+        own = {}
+        for name, initial in self.initial_params.items():
+            if name not in params:
+                raise ValueError(
+                    f"params lacks {name!r}, which the guide needs; it holds "
+                    f"{sorted(params)[:6]}. Pass the params fitted with this guide and model."
+                )
+            is_array = jax.tree.structure(initial) == jax.tree.structure(0)
+            own[name] = np.asarray(params[name], float) if is_array else params[name]
+            if not is_array:
+                continue
+            if own[name].shape != jnp.shape(initial):
+                raise ValueError(
+                    f"params[{name!r}] has shape {own[name].shape}, but the guide needs "
+                    f"{jnp.shape(initial)}. Were they fitted to another model or other data?"
+                )
+            constraint = self._constraints[name]
+            if constraint is not None and constraint.event_dim == 0:
+                self._check_bounds(name, own[name], constraint)
+        return own
+
+    @staticmethod
+    def _check_bounds(name: str, value: np.ndarray, constraint: Any) -> None:
+        if not np.all(constraint(value)):
+            raise ValueError(
+                f"params[{name!r}] breaks its constraint {constraint}. Pass constrained values, "
+                "as svi.get_params(state) returns them."
+            )
+
+    def traced_params(self, params: Mapping) -> dict[str, Any]:
+        """Parameters as arguments for `draw`, with the same types whoever made them."""
+        state = {name: params[name] for name in self._state_names if name in params}
+        return inputs.snapshot({**state, **self.own_params(params)}, widen=self.model.x64)
+
+    def in_user_precision(self, params: Mapping) -> dict[str, Any]:
+        dtype = jnp.result_type(float)
+        return jax.tree.map(
+            lambda leaf: jax.device_put(np.asarray(leaf, dtype)) if _is_float(leaf) else leaf,
+            dict(params),
+        )
+
+    def log_q(self, values: Mapping, params: Mapping) -> jax.Array:
+        """The guide's log density at constrained `values`."""
+        given = dict(values)
+        for part in parts_of(self.guide):
+            if isinstance(part, autoguide.AutoContinuous):
+                given[f"_{part.prefix}_latent"] = flat_latent(part, given)
+                given = {name: v for name, v in given.items() if name not in part._init_locs}
+        guide = exact_density(handlers.seed(self.guide, 0))
+        return log_density(guide, self.model.args, self.model.kwargs, {**params, **given})[0]
+
+    def draw(self, key: jax.Array, params: Mapping) -> Draw:
+        guide = exact_density(handlers.seed(_laplace_posteriors(self.guide, params), key))
+        log_q, trace = log_density(guide, self.model.args, self.model.kwargs, {**self.model.fixed, **params})
+        values = {}
+        for name, site in self.model.latents.items():
+            if jnp.shape(trace[name]["value"]) != site.shape:
+                raise ValueError(
+                    f"Site {name!r} has shape {jnp.shape(trace[name]['value'])} in the guide but "
+                    f"{site.shape} in the model. Pass the data that the guide was fitted to."
+                )
+            values[name] = jnp.asarray(trace[name]["value"], float)
+        z, log_det, inside = self.model.unconstrain(values)
+        return Draw(values, z, log_q + log_det, inside)
+
+
+_AUXILIARY_GUIDES = (
+    autoguide.AutoDAIS,
+    autoguide.AutoSemiDAIS,
+    autoguide.AutoSurrogateLikelihoodDAIS,
+)

@@ -1,0 +1,87 @@
+"""Checks and conversions of what the user passes in."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+
+def generator_from(rng_key: Any) -> np.random.Generator:
+    """The source of all randomness in one call."""
+    if isinstance(rng_key, int | np.integer):
+        rng_key = np.array([0, rng_key], np.uint32)
+    try:
+        words = np.asarray(jax.random.key_data(rng_key))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"rng_key, the first argument, must be a JAX key such as jax.random.key(0), "
+            f"not a {type(rng_key).__name__}."
+        ) from error
+    if words.ndim != 1:
+        raise ValueError(f"rng_key must be one key, not a batch of shape {words.shape[:-1]}.")
+    return np.random.default_rng(words)
+
+
+def checked_arguments(model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
+    if not isinstance(model_args, tuple | list):
+        raise TypeError(
+            f"model_args must be a tuple, not a {type(model_args).__name__}. "
+            "Write model_args=(x,) for one argument, and pass keywords as model_kwargs."
+        )
+    if model_kwargs is not None and not isinstance(model_kwargs, Mapping):
+        raise TypeError(f"model_kwargs must be a dict, not a {type(model_kwargs).__name__}.")
+    return tuple(model_args), dict(model_kwargs or {})
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def _is_number_list(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, Number) or _is_number_list(item) for item in value)
+    )
+
+
+def as_jax_arrays(tree: Any) -> Any:
+    """Turn numeric pandas objects, NumPy arrays and lists of numbers into JAX arrays."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, pd.Series | pd.DataFrame | np.ndarray | list):
+            array = np.asarray(leaf)
+            if array.dtype.kind in "biuf":
+                return jax.device_put(array)
+        return leaf
+
+    return _map_leaves(convert, tree)
+
+
+def snapshot(tree: Any, *, widen: bool) -> Any:
+    """Copy the arrays, which the user may later overwrite, and widen float32 if asked."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | jax.Array):
+            return leaf.copy() if isinstance(leaf, pd.Series | pd.DataFrame) else leaf
+        dtype = np.float64 if widen and leaf.dtype == np.float32 else leaf.dtype
+        if isinstance(leaf, np.ndarray):
+            return leaf.astype(dtype)
+        return leaf if dtype == leaf.dtype else jax.device_put(np.asarray(leaf, dtype))
+
+    return _map_leaves(convert, tree)
+
+
+def _map_leaves(function: Any, tree: Any) -> Any:
+    """`jax.tree.map`, except that dicts keep their order, on which a model may rely."""
+
+    def visit(node: Any) -> Any:
+        if type(node) is dict:
+            return {key: _map_leaves(function, value) for key, value in node.items()}
+        return function(node)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda n: type(n) is dict or _is_number_list(n))

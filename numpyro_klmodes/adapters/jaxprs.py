@@ -1,0 +1,64 @@
+"""What a traced function costs, and whether it sums over mixture components."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+_LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr"}
+_ASSUMED_WHILE_TRIPS = 50
+_WORK_PER_OPERATION = 10
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A clock-free size for one call, so that budgets do not depend on the machine's load."""
+
+    work: int  # array elements touched
+    peak: int  # elements in the largest intermediate
+    uses_lapack: bool
+
+
+def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    """Every equation at any depth, with the number of times it runs."""
+    for equation in jaxpr.eqns:
+        yield equation, repeats
+        trips = {"scan": equation.params.get("length"), "while": _ASSUMED_WHILE_TRIPS}
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner, "eqns"):
+                yield from _equations(inner, repeats * (trips.get(equation.primitive.name) or 1))
+
+
+def _largest(variables: Any) -> int:
+    return max((math.prod(getattr(v.aval, "shape", ())) for v in variables), default=1)
+
+
+def cost_of(jaxpr: Any) -> Cost:
+    work, peak, uses_lapack = 1, 1, False
+    for equation, repeats in _equations(jaxpr):
+        size = _largest(equation.outvars)
+        touched = _largest(equation.invars) if equation.primitive.name == "dot_general" else size
+        work += repeats * (max(touched, size) + _WORK_PER_OPERATION)
+        peak = max(peak, size * (1 if repeats == 1 else 2))
+        uses_lapack |= equation.primitive.name in _LAPACK
+    return Cost(work, peak, uses_lapack)
+
+
+def component_counts(jaxpr: Any) -> set[int]:
+    """Sizes of the axes that a log-sum-exp removes once per observation.
+
+    Mixture distributions, enumerated labels and hand-written mixtures all come down to this.
+    """
+    counts = set()
+    for equation, repeats in _equations(jaxpr):
+        if equation.primitive.name == "reduce_max":
+            count = _largest(equation.invars) // max(_largest(equation.outvars), 1)
+        elif equation.params.get("name") == "logaddexp":
+            count = 2
+        else:
+            continue
+        if 1 < count < repeats * _largest(equation.outvars):
+            counts.add(count)
+    return counts

@@ -1,0 +1,251 @@
+"""A NumPyro model as a log density on one flat, unconstrained vector."""
+
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import biject_to, constraints
+from numpyro.infer.autoguide import AutoGuide
+from numpyro.infer.initialization import init_to_uniform
+from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
+from numpyro.ops.provenance import eval_provenance
+
+from . import inputs
+from .handlers import exact_density, fixed_keys, is_latent, plate_dims, prior_or_uniform
+from .jaxprs import cost_of
+
+MAX_LATENTS = 10_000
+
+
+@dataclass(frozen=True)
+class Site:
+    shape: tuple[int, ...]
+    dims: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Latent(Site):
+    free_shape: tuple[int, ...]
+    span: slice  # where the site sits in the flat vector
+    is_real: bool  # otherwise its coordinates are logarithms or logits
+    is_probability: bool
+
+
+class FlatModel:
+    """Pure JAX functions of one model and its data. Trace them under `jax.enable_x64(self.x64)`.
+
+    `fixed` holds values for the model's own `numpyro.param` and mutable sites.
+    """
+
+    def __init__(
+        self, model: Callable, model_args: Any, model_kwargs: Any, fixed: Mapping | None = None
+    ) -> None:
+        if not callable(model) or isinstance(model, AutoGuide):
+            raise TypeError(
+                f"model must be a NumPyro model, not a {type(model).__name__}. "
+                "The order of arguments is rng_key, model, guide, params."
+            )
+        self.model = model
+        given = inputs.checked_arguments(model_args, model_kwargs)
+        errors = []
+        # Double precision resolves narrow posteriors, but a model with float32 constants in a
+        # loop's carry cannot run in it. Data is converted only if it does not work as it is.
+        for x64 in dict.fromkeys([True, bool(jax.config.jax_enable_x64)]):
+            for convert in (lambda tree: tree, inputs.as_jax_arrays):
+                try:
+                    with jax.enable_x64(x64):
+                        self._read(inputs.snapshot(convert(given), widen=x64), fixed or {}, x64)
+                except Exception as error:
+                    errors.append(error)
+                else:
+                    self.user_args, self.user_kwargs = convert(given)
+                    return
+        raise errors[-2]
+
+    def __reduce__(self) -> tuple:
+        return FlatModel, (self.model, self.user_args, self.user_kwargs, self.fixed)
+
+    def _read(self, arguments: tuple[tuple, dict], fixed: Mapping, x64: bool) -> None:
+        self.args, self.kwargs = arguments
+        self.x64 = x64
+        self.latents: dict[str, Latent] = {}
+        self.deterministic: dict[str, Site] = {}
+        self.summed_out: list[str] = []
+        self.dim = self._plate_nesting = 0
+        self.fixed: dict[str, Any] = {}
+        fixed = inputs.snapshot(dict(fixed), widen=x64)
+        read_sites = jax.jit(lambda: self._read_sites(fixed))
+        if read_sites.eval_shape():
+            self.fixed = read_sites()
+        if not self.dim:
+            raise ValueError(
+                "model has no continuous latent site, so there is no posterior to check. "
+                "Is every numpyro.sample observed?"
+            )
+        if self.dim > MAX_LATENTS:
+            raise ValueError(
+                f"model has {self.dim:,} latent dimensions; the limit is {MAX_LATENTS:,}."
+            )
+        self._exact = exact_density(handlers.substitute(self.model, data=self.fixed))
+        if self.summed_out:
+            self._drop_functions_of_summed_out_sites()
+        self._differentiate()
+
+    def _read_sites(self, fixed: Mapping) -> dict:
+        def stored_or_feasible(site: dict) -> Any:
+            if site["type"] in ("param", "mutable"):
+                return fixed.get(site["name"])
+            return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
+
+        model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=stored_or_feasible)
+        trace = handlers.trace(exact_density(model)).get_trace(*self.args, **self.kwargs)
+        for name, site in trace.items():
+            for frame in site.get("cond_indep_stack") or ():
+                self._plate_nesting = max(self._plate_nesting, -(frame.dim or 0))
+            if site["type"] == "deterministic" and hasattr(site["value"], "__float__"):
+                self.deterministic[name] = Site(jnp.shape(site["value"]), plate_dims(site))
+            elif is_latent(site):
+                self._add_latent(name, site)
+        self._param_names = [name for name, site in trace.items() if site["type"] == "param"]
+        return {n: s["value"] for n, s in trace.items() if s["type"] in ("param", "mutable")}
+
+    def _add_latent(self, name: str, site: dict) -> None:
+        support, shape = site["fn"].support, jnp.shape(site["value"])
+        if support.is_discrete:
+            if not site["fn"].has_enumerate_support:
+                raise ValueError(
+                    f"Site {name!r} is discrete and cannot be summed out. If it is data, pass "
+                    "it in model_args or model_kwargs so that it is observed."
+                )
+            self.summed_out.append(name)
+            return
+        free_shape = biject_to(support).inverse_shape(shape)
+        span = slice(self.dim, self.dim + math.prod(free_shape))
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        self.latents[name] = Latent(
+            shape,
+            plate_dims(site),
+            free_shape,
+            span,
+            is_real=support in (constraints.real, constraints.ordered_vector),
+            is_probability=support is constraints.unit_interval,
+        )
+        self.dim = span.stop
+
+    def _drop_functions_of_summed_out_sites(self) -> None:
+        def compute(z: jax.Array, key: jax.Array) -> dict:
+            model = handlers.seed(self._exact, key)
+            values = constrain_fn(model, self.args, self.kwargs, self.split(z), True)
+            return {name: values[name] for name in self.deterministic}
+
+        sources = eval_provenance(compute, z=self.example, key=np.zeros(2, np.uint32))
+        self.deterministic = {n: s for n, s in self.deterministic.items() if "key" not in sources[n]}
+
+    def _differentiate(self) -> None:
+        # Jitted once, so that every kernel built on these reuses one trace of the model.
+        self.log_density = jax.jit(self._log_density)
+        self.jaxpr = self.log_density.trace(self.example).jaxpr
+        self.forward_mode = False
+        self.value_and_grad = jax.jit(jax.value_and_grad(self.log_density))
+        try:
+            traced = self.value_and_grad.trace(self.example)
+        except ValueError:  # reverse mode cannot pass through a while loop
+            self.forward_mode = True
+            with_value = jax.jacfwd(lambda z: (self.log_density(z),) * 2, has_aux=True)
+            self.value_and_grad = jax.jit(lambda z: with_value(z)[::-1])
+            traced = self.value_and_grad.trace(self.example)
+        self.cost = cost_of(traced.jaxpr)
+
+    def _log_density(self, z: jax.Array) -> jax.Array:
+        model = fixed_keys(self._exact)
+        if self.summed_out:
+            funsor = self._funsor()
+            model = funsor.enum(funsor.config_enumerate(model), -self._plate_nesting - 1)
+        free = self.split(z)
+        energy = potential_energy(model, self.args, self.kwargs, free, enum=bool(self.summed_out))
+        return -jnp.asarray(energy, z.dtype)
+
+    def _funsor(self) -> Any:
+        try:
+            return importlib.import_module("numpyro.contrib.funsor")
+        except ImportError as error:
+            raise ImportError(
+                f"Summing out the discrete site {self.summed_out[0]!r} needs funsor: install "
+                "numpyro-klmodes with its 'discrete' extra."
+            ) from error
+
+    @property
+    def enumerable(self) -> Callable:
+        """The model, with its discrete sites marked for `TraceEnum_ELBO`."""
+        return self._funsor().config_enumerate(self.model) if self.summed_out else self.model
+
+    @property
+    def continuous(self) -> Callable:
+        """The model as an autoguide must see it, without its discrete sites."""
+        if not self.summed_out:
+            return self.model
+        return handlers.block(handlers.seed(self.model, 0), hide=self.summed_out)
+
+    @property
+    def own_params(self) -> dict[str, Any]:
+        return {name: self.fixed[name] for name in self._param_names}
+
+    @property
+    def example(self) -> np.ndarray:
+        return np.zeros(self.dim)
+
+    @cached_property
+    def is_real(self) -> np.ndarray:
+        sites = self.latents.values()
+        return np.repeat([s.is_real for s in sites], [math.prod(s.free_shape) for s in sites])
+
+    def split(self, z: Any) -> dict[str, Any]:
+        """Each site's unconstrained coordinates."""
+        return {name: z[site.span].reshape(site.free_shape) for name, site in self.latents.items()}
+
+    def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
+        return constrain_fn(handlers.seed(self._exact, 0), self.args, self.kwargs, self.split(z))
+
+    def _trace_at(self, values: Mapping) -> dict:
+        model = handlers.substitute(handlers.seed(self._exact, 0), data=dict(values))
+        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+
+    def deterministic_at(self, values: Mapping) -> dict[str, jax.Array]:
+        trace = self._trace_at(values)
+        return {name: jnp.asarray(trace[name]["value"]) for name in self.deterministic}
+
+    def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The flat vector, log |d values / d vector|, and whether each site is in its support."""
+        return self._unconstrain_trace(self._trace_at(values))
+
+    def _unconstrain_trace(self, trace: dict) -> tuple[jax.Array, jax.Array, jax.Array]:
+        parts, log_det, inside = [], jnp.zeros(()), []
+        for name in self.latents:
+            value, support = trace[name]["value"], trace[name]["fn"].support
+            transform = biject_to(support)
+            free = transform.inv(value)
+            parts.append(jnp.ravel(free))
+            log_det += jnp.sum(transform.log_abs_det_jacobian(free, value))
+            inside.append(jnp.all(support(value)) & jnp.all(jnp.isfinite(free)))
+        return jnp.concatenate(parts), log_det, jnp.stack(inside)
+
+    def prior_draw(self, key: jax.Array) -> jax.Array:
+        model = handlers.substitute(handlers.seed(self._exact, key), substitute_fn=prior_or_uniform)
+        trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return self._unconstrain_trace(trace)[0]
+
+    def site_log_probs(self, z: jax.Array) -> tuple[dict, dict]:
+        """Each sample site's log probabilities and value."""
+        model = handlers.seed(self._exact, 0)
+        log_probs, trace = compute_log_probs(
+            model, self.args, self.kwargs, self.constrain(z), sum_log_prob=False
+        )
+        return log_probs, {name: trace[name]["value"] for name in log_probs}

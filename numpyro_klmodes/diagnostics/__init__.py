@@ -1,0 +1,1 @@
+"""NumPy functions from draws to numbers and findings."""

@@ -1,0 +1,228 @@
+"""Failed checks in words: what, where, and what to do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ..results.report import KL
+from ..results.verdicts import Finding, Verdict
+from .modes import captured_mode
+from .verdict import Judgement
+
+_STRADDLING_SHARE = 0.05
+_REMEDIES = {
+    "optimization": "Train longer, or refit with klm.fit, which runs to convergence.",
+    "factorization": "Use a guide with correlations, such as AutoMultivariateNormal.",
+    "modes": "Cover every mode with a mixture guide: klm.repair builds one.",
+    "shape": "The posterior is not Gaussian: reparameterise it, or let klm.repair fit a mixture.",
+}
+_CHECK_NAMES = {
+    "sd_ratio": "the sd ratio of",
+    "mean_shift": "the mean shift of",
+    "kolmogorov": "the Kolmogorov distance of",
+    "missed_mass": "the missed mass in",
+    "joint_sd_ratio": "the sd ratio along",
+    "between_modes": "the Kolmogorov distance between",
+    "outside_support": "the share outside the support of",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    judgement: Judgement
+    rows: pd.DataFrame
+    modes: pd.DataFrame
+    axes: pd.DataFrame
+    kl: KL
+    problems: tuple[str, ...]
+    dim: int
+    divergence: str
+    is_mean_field: bool
+    is_point_mass: bool
+
+
+def find(evidence: Evidence) -> list[Finding]:
+    """Causes come before their symptoms, and larger faults before smaller."""
+    symptoms = sorted(_symptoms(evidence), key=lambda pair: -pair[0])
+    return [
+        *_support(evidence),
+        *_straddling(evidence),
+        *_missed_modes(evidence),
+        *_convergence(evidence),
+        *(finding for _, finding in symptoms),
+        *_doubts(evidence),
+    ]
+
+
+def _remedy(evidence: Evidence) -> str:
+    if evidence.is_point_mass:
+        return "A point estimate has no spread: use AutoNormal or a richer guide."
+    if _straddled(evidence) is not None:
+        return _REMEDIES["modes"]
+    causes = {name: value for name, value in evidence.kl.causes.items() if name in _REMEDIES}
+    if evidence.divergence != "reverse":
+        causes.pop("optimization", None)
+    if not causes or ("optimization" not in causes and max(causes, key=causes.__getitem__) == "shape"):
+        return "klm.repair looks for the simplest guide that passes."
+    return _REMEDIES[max(causes, key=causes.__getitem__)]
+
+
+def _failed(evidence: Evidence, name: str) -> np.ndarray:
+    return evidence.judgement.failed.get(name, np.zeros(0, bool))
+
+
+def _support(evidence: Evidence) -> Iterator[Finding]:
+    check = evidence.judgement.checks["outside_support"]
+    if check.value[0] > 0:
+        yield Finding(
+            "outside_support",
+            f"{check.value[0]:.2%} of the guide's draws lie where the model has no density "
+            f"({check.where[0]}), so its KL is infinite. Autoguides freeze a bound that depends "
+            "on another latent; guides from klm.repair recompute it.",
+        )
+
+
+def _straddled(evidence: Evidence) -> pd.Series | None:
+    if evidence.axes.empty or evidence.judgement.verdict is not Verdict.UNRELIABLE:
+        return None
+    axis = evidence.axes.loc[evidence.axes["valley"].idxmax()]
+    return axis if axis["valley"] > _STRADDLING_SHARE else None
+
+
+def _straddling(evidence: Evidence) -> Iterator[Finding]:
+    if (axis := _straddled(evidence)) is not None:
+        yield Finding(
+            "straddles_modes",
+            f"{axis['valley']:.0%} of the guide lies in the valley between modes "
+            f"{axis['first']:.0f} and {axis['second']:.0f}, where the posterior does not. Cover "
+            "the modes separately: klm.repair builds a mixture guide.",
+        )
+
+
+def _missed_modes(evidence: Evidence) -> Iterator[Finding]:
+    if not _failed(evidence, "missed_mass").any():
+        return
+    modes, check = evidence.modes, evidence.judgement.checks["missed_mass"]
+    if (mode := captured_mode(modes)) is not None:
+        mass = modes["posterior_mass"].iloc[mode]
+        what = f"The guide sits on mode {mode} of {len(modes)}, which holds {mass:.0%} of the mass"
+    else:
+        worst = modes.loc[(modes["posterior_mass"] - modes["guide_mass"]).idxmax()]
+        what = (
+            f"The guide gives mode {worst.name} {worst['guide_mass']:.0%} where the posterior "
+            f"has {worst['posterior_mass']:.0%}"
+        )
+    yield Finding(
+        "missed_mode",
+        f"{what}; it misses {check.value[0]:.2f} ± {check.se[0]:.2f}. {_REMEDIES['modes']}",
+    )
+
+
+def _convergence(evidence: Evidence) -> Iterator[Finding]:
+    kl, gain = evidence.kl, evidence.kl.optimization
+    if gain is None or evidence.divergence != "reverse":
+        return
+    noticeable = min(0.1 * (kl.total or 0), 0.5 + 0.02 * evidence.dim)
+    error = (kl.errors or {})["optimization"]
+    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and gain > max(0.015 + 3 * error, noticeable):
+        yield Finding(
+            "not_converged",
+            f"SVI stopped {gain:,.2f} nats of ELBO short of this guide's own optimum. "
+            + _REMEDIES["optimization"],
+        )
+
+
+def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
+    judgement, rows, remedy = evidence.judgement, evidence.rows, _remedy(evidence)
+
+    def worst(name: str, among: np.ndarray) -> tuple[float, pd.Series, str]:
+        index, others = judgement.worst(name, among), among.sum() - 1
+        more = f" ({others:,} more of the {len(rows):,} rows too)" if others else ""
+        return judgement.checks[name].severity[index], rows.iloc[index], more
+
+    spread = _failed(evidence, "sd_ratio")
+    for code, side in (("too_narrow", rows["spread"] < 1), ("too_wide", rows["spread"] > 1)):
+        if (among := spread & side.to_numpy()).any():
+            severity, row, more = worst("sd_ratio", among)
+            measure = "95% width" if row["heavy_tailed"] else "sd"
+            what = f"The {measure} of {row.name} is {row['spread']:.3g} times the posterior's{more}"
+            why = _why_narrow(evidence, row) if code == "too_narrow" else ""
+            yield severity, Finding(code, f"{what}{why}. {remedy}")
+    if (shifted := _failed(evidence, "mean_shift")).any():
+        severity, row, more = worst("mean_shift", shifted)
+        centre = "median" if row["heavy_tailed"] else "mean"
+        what = f"The {centre} of {row.name} is off by {row['shift']:+.3g} posterior sds{more}"
+        yield severity, Finding("shifted", f"{what}. {remedy}")
+    yield from _joint(evidence, remedy)
+    if (misshapen := _failed(evidence, "kolmogorov") & ~spread & ~shifted).any():
+        severity, row, more = worst("kolmogorov", misshapen)
+        what = f"{row.name} has about the right mean and sd, but its distribution function is off by"
+        yield severity, Finding("wrong_shape", f"{what} {row['kolmogorov']:.2f}{more}. {remedy}")
+    elif _failed(evidence, "between_modes").any() and not _failed(evidence, "missed_mass").any():
+        if _straddled(evidence) is None:
+            check, index = judgement.checks["between_modes"], judgement.worst("between_modes")
+            what = f"On the axis between {check.where[index]}, the distribution function is off by"
+            yield 1.0, Finding("wrong_shape", f"{what} {check.value[index]:.2f}. {remedy}")
+
+
+def _why_narrow(evidence: Evidence, row: pd.Series) -> str:
+    if row["heavy_tailed"]:
+        return ""
+    lost = f": {1 - row['variance_ratio']:.0%} of its variance is lost"
+    if row.get("lost_between_modes", 0) > 0.05:
+        within = max(row["lost_within_modes"], 0)
+        return f"{lost}, {row['lost_between_modes']:.0%} between modes and {within:.0%} within"
+    if evidence.is_mean_field and row.get("mean_field_sd_ratio", 1) < 0.9:
+        return (
+            f"{lost}. Mean-field theory predicts {row['mean_field_sd_ratio']:.2g}, as it "
+            f"correlates with {row['correlated_with']} at {row['correlation']:.2f}"
+        )
+    return lost
+
+
+def _joint(evidence: Evidence, remedy: str) -> Iterator[tuple[float, Finding]]:
+    judgement = evidence.judgement
+    failed = _failed(evidence, "joint_sd_ratio")
+    if not failed.any() or (evidence.dim == 1 and judgement.failed["sd_ratio"].any()):
+        return
+    check = judgement.checks["joint_sd_ratio"]
+    for code, side in (("too_narrow_jointly", check.value < 0), ("too_wide_jointly", check.value > 0)):
+        if (failed & side).any():
+            index = judgement.worst("joint_sd_ratio", failed & side)
+            ratio = check.natural(check.value[index])
+            message = f"Along {check.where[index]}, the sd is {ratio:.3g} times the posterior's."
+            # Too wide only blurs a combination, so it ranks after anything too narrow.
+            yield check.severity[index] * (1 if ratio < 1 else 0.1), Finding(code, f"{message} {remedy}")
+
+
+def _doubts(evidence: Evidence) -> Iterator[Finding]:
+    judgement = evidence.judgement
+    if evidence.problems:
+        yield Finding(
+            "reference_unreliable",
+            f"The reference cannot vouch for a guide: {'; '.join(evidence.problems)}. "
+            "Reparameterise (non-centre any hierarchy), or give nuts_reference a larger budget.",
+        )
+    elif judgement.verdict is Verdict.INCONCLUSIVE:
+        for name, check in judgement.checks.items():
+            if (undecided := ~judgement.passed[name] & ~np.asarray(check.excused | check.doubted)).any():
+                index = judgement.worst(name, undecided)
+                value = check.natural(check.value[index])
+                error = check.se[index] * (value if check.is_ratio else 1)
+                state = f"is {value:.3g} ± {error:.2g}, too near its limit to call"
+                state = state if np.isfinite(value + error) else "cannot be measured from these draws"
+                yield Finding(
+                    "undecided",
+                    f"{_CHECK_NAMES[name].capitalize()} {check.where[index]} {state}. Judge "
+                    "whether that matters to you, and set tolerances or var_names to match.",
+                )
+                break
+    if len(heavy := evidence.rows.index[evidence.rows["heavy_tailed"]]):
+        more = f" and {len(heavy) - 1:,} more" if len(heavy) > 1 else ""
+        yield Finding(
+            "heavy_tails",
+            f"The tails of {heavy[0]}{more} are too heavy for an sd, so the median and the "
+            "central 95% width are judged instead.",
+        )

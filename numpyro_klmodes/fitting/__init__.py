@@ -1,0 +1,1 @@
+"""Fitting guides, and drawing from them."""

@@ -1,0 +1,94 @@
+"""The walk from a guide towards the posterior, and the ELBO that each step gains."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian
+from .draws import (
+    Estimate,
+    GuideDraws,
+    GuideSampler,
+    gaussian_elbos,
+    log_weights,
+    mean_of,
+    noise_batches,
+)
+from .polish import converge
+from .svi import ManyStarts, elbo_loss, stacked
+
+_END_DRAWS = 8000
+_RETRAINING_STEPS = 6000
+_WORTH_SPLITTING = 0.03  # nats
+
+
+@dataclass(frozen=True)
+class Walk:
+    elbo: Estimate
+    end_elbo: Estimate
+    end_draws: np.ndarray
+    gains: dict[str, Estimate] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # why a step has no gain
+    is_mean_field: bool = False
+
+
+def walk_gaussian(sampler: GuideSampler, rng: np.random.Generator, guide: Gaussian) -> Walk:
+    target, rank = sampler.target, sampler.layout.rank if sampler.layout else None
+    batches = noise_batches(target, rng)  # shared, so that noise cancels in each gain
+    first = elbos = gaussian_elbos(target, guide, batches)
+    current, gains, skipped = guide, {}, {}
+    for step in ("optimization", "factorization"):
+        if step == "factorization" and target.dim > DENSE_LIMIT:
+            skipped[step] = f"a full covariance is not built above {DENSE_LIMIT} dimensions"
+            continue
+        is_full = current.is_dense and rank is None
+        if step == "factorization" and (is_full or target.dim == 1):
+            gains[step] = Estimate(0.0, 0.0)
+            continue
+        if step == "factorization":
+            current, rank = current.dense(), None
+        better = converge(target, rng, current, rank).gaussian
+        after = gaussian_elbos(target, better, batches)
+        gains[step] = mean_of(after - elbos)
+        if gains[step].value > 0:
+            current, elbos = better, after
+        else:  # already there, as far as these draws can tell
+            gains[step] = Estimate(0.0, gains[step].se)
+    end = current.sample(rng, min(_END_DRAWS, 2**22 // target.dim))
+    return Walk(mean_of(first), mean_of(elbos), end, gains, skipped, not guide.is_dense)
+
+
+def walk_other(
+    sampler: GuideSampler,
+    rng: np.random.Generator,
+    params: Mapping,
+    draws: GuideDraws,
+    elbo: Estimate,
+    log_evidence: float,
+    *,
+    why_not_retrain: str | None,
+    progress_bar: bool,
+) -> Walk:
+    """For any guide with a density, the optimum of its family is where more SVI leads."""
+    target, flat = sampler.target, sampler.flat
+    skipped = {"factorization": "the guide is not a Gaussian in the model's coordinates"}
+    if log_evidence - elbo.value < _WORTH_SPLITTING:
+        why_not_retrain = "the total is too small to split"
+    elif not flat.initial_params or target.model.own_params:
+        why_not_retrain = "the guide has no parameters, or is trained together with the model's"
+    if why_not_retrain:
+        return Walk(elbo, elbo, draws.z, {}, {**skipped, "optimization": why_not_retrain})
+    start, loss = flat.traced_params(params), elbo_loss(target, 8)
+    runs = ManyStarts(flat, target, lambda _: loss, start, 1).run(
+        rng,
+        stacked(start, 1),
+        max_steps=target.affordable(2e9, 1000, _RETRAINING_STEPS),
+        progress_bar=progress_bar,
+        step_sizes=(0.01, 0.002),
+    )
+    trained = sampler.draw(rng, runs.params_of(0), len(draws.z))
+    after = mean_of(log_weights(target, trained))
+    gain = Estimate(max(after.value - elbo.value, 0.0), float(np.hypot(after.se, elbo.se)))
+    end, z = (after, trained.z) if gain.value else (elbo, draws.z)
+    return Walk(elbo, end, z, {"optimization": gain}, skipped)

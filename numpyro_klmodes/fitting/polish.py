@@ -1,0 +1,109 @@
+"""From wherever SVI stopped to the distinct optima of a Gaussian family."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
+from ..numerics.gaussian_fit import GaussianFit, fit_gaussian
+from ..numerics.progress import progress
+from ..posterior.symmetry import Symmetry
+from ..posterior.target import Target
+
+
+def converge(
+    target: Target, rng: np.random.Generator, start: Gaussian, rank: int | None = None
+) -> GaussianFit:
+    """The nearest optimum: first on few draws, then on enough to pin it down."""
+    dim = target.dim
+    least = 2 * dim + 16 if dim <= DENSE_LIMIT else 16
+    if dim > 16 and not start.is_dense:
+        few = matched_noise(rng, 8, dim)
+        options = {"tolerance": 0.1, "max_rounds": 4, "evaluations_per_round": 50}
+        start = fit_gaussian(target.with_gradients, start, few, **options).gaussian  # type: ignore[arg-type]
+    rough = matched_noise(rng, target.affordable(3e5, least, max(least, 256)), dim)
+    fit = fit_gaussian(target.with_gradients, start, rough, rank=rank, tolerance=1e-3 * dim)
+    most = max(least, min(4096, 2**21 // dim))
+    fine = matched_noise(rng, target.affordable(5e7, max(least, 64), most), dim)
+    if fit.elbo == -np.inf or fit.ran_away:
+        return fit
+    return fit_gaussian(
+        target.with_gradients,
+        fit.gaussian,
+        fine,
+        rank=rank,
+        tolerance=2e-5 * dim,
+        evaluations_per_round=target.affordable(5e8 / len(fine), 8, 25),
+    )
+
+
+@dataclass
+class Basin:
+    fit: GaussianFit
+    landmarks: list[Gaussian]  # where the cheap objective ends for starts that lead here
+    starts: list[int] = field(default_factory=list)
+
+
+def distinct_optima(
+    target: Target,
+    rng: np.random.Generator,
+    starts: dict[int, Gaussian],
+    rank: int | None,
+    symmetry: Symmetry | None,
+    progress_bar: bool,
+) -> list[Basin]:
+    """Converge every start on a cheap objective, and only each new end point precisely."""
+    dim, basins = target.dim, list[Basin]()
+    count = target.affordable(3e5, 8, 256)
+    noise = matched_noise(rng, count if count >= 2 * dim + 16 or count < 16 else 8, dim)
+
+    def basin_of(gaussian: Gaussian, *, fold: bool) -> Basin | None:
+        for basin in basins:
+            known = [*basin.landmarks, basin.fit.gaussian]
+            if any(_coincide(gaussian, other, basin.fit.frame) for other in known):
+                return basin
+            if fold and symmetry and _relabels(symmetry, gaussian, basin.fit, noise):
+                return basin
+        return None
+
+    def cheaply(start: Gaussian) -> Gaussian:
+        best = max(basins, key=lambda basin: basin.fit.elbo).fit
+        if start.is_dense and len(noise) < 2 * dim:
+            start = Gaussian(start.loc, best.gaussian.root)
+        return fit_gaussian(
+            target.with_gradients,
+            start,
+            noise,
+            rank=rank if len(noise) >= 2 * dim else None,
+            frame=best.frame,
+            tolerance=1e-3,
+            evaluations_per_round=40,
+            stop=lambda gaussian: basin_of(gaussian, fold=False) is not None,
+        ).gaussian
+
+    with progress(progress_bar, "Converging", "starts", len(starts)) as bar:
+        for index, start in starts.items():
+            end = cheaply(start) if basins else None
+            basin = basin_of(end, fold=True) if end else None
+            if basin is None:
+                fit = converge(target, rng, end if end and not rank else start, rank)
+                basin = basin_of(fit.gaussian, fold=True)
+                if basin is None:
+                    basins.append(basin := Basin(fit, []))
+                basin.landmarks += [end] if end else []
+            basin.starts.append(index)
+            bar.update()
+    return basins
+
+
+def _coincide(a: Gaussian, b: Gaussian, frame: Gaussian) -> bool:
+    apart = frame.distance2(frame.loc + a.loc - b.loc)
+    return bool(apart < min(0.25 + a.dim / 50, 9) and np.abs(np.log(a.sd / b.sd)).mean() < 0.15)
+
+
+def _relabels(symmetry: Symmetry, gaussian: Gaussian, known: GaussianFit, noise: np.ndarray) -> bool:
+    # Loosely, since a simplex's coordinates treat its components unequally.
+    z = gaussian.loc[None]
+    aligned = symmetry.apply(z, symmetry.orders(z, symmetry.pivot(known.gaussian.colour(noise))))
+    frame = known.frame
+    return bool(frame.distance2(frame.loc + aligned[0] - known.gaussian.loc) < 1 + frame.dim / 10)

@@ -1,0 +1,212 @@
+"""Fit a guide by SVI from many starts, and sort the results into distinct optima."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..adapters.guide import FlatGuide
+from ..adapters.layouts import location_params
+from ..numerics.gaussian import Gaussian
+from ..posterior.starts import Starts
+from ..posterior.symmetry import Symmetry, find_symmetry
+from ..posterior.target import Target
+from .draws import (
+    Estimate,
+    GuideDraws,
+    GuideSampler,
+    gaussian_elbos,
+    log_weights,
+    mean_of,
+    noise_batches,
+    read_gaussian,
+    write_gaussian,
+)
+from .polish import distinct_optima
+from .svi import WINDOW, CustomLoss, ManyStarts, Runs, elbo_loss, stacked
+
+MAX_STEPS = 30_000
+_SUMMARY_DRAWS = 2000
+
+
+@dataclass(frozen=True)
+class Solution:
+    params: dict[str, Any]
+    elbo: Estimate
+    losses: np.ndarray
+    converged: bool
+    starts: int
+    means: dict[str, np.ndarray]
+
+
+class Fitter:
+    def __init__(
+        self, flat: FlatGuide, target: Target, rng: np.random.Generator, progress_bar: bool
+    ) -> None:
+        self.flat, self.target, self.rng, self.progress_bar = flat, target, rng, progress_bar
+        self.initial = {**target.model.own_params, **flat.traced_params(flat.initial_params)}
+        self.sampler = GuideSampler(flat, target, self.initial)
+
+    def is_gaussian(self) -> bool:
+        """Whether the Gaussian optimiser solves the same problem as SVI does."""
+        if self.sampler.layout is None or self.target.model.own_params:
+            return False
+        # Wide, so that a support frozen at another latent's value shows.
+        probe = Gaussian(np.full(self.target.dim, 0.3), np.ones(self.target.dim))
+        params = write_gaussian(self.sampler.layout, probe)
+        return self.sampler.as_gaussian(params, self.sampler.draw(self.rng, params, 64)) is not None
+
+    def runner(self, loss: Any, count: int) -> ManyStarts:
+        return ManyStarts(self.flat, self.target, lambda _: loss, self.initial, count)
+
+    def starts(self, count: int, init: Mapping | None, fold: bool) -> tuple[np.ndarray, Symmetry | None]:
+        """Start points, the densest first, and the relabellings to fold."""
+        starts = Starts(self.target, self.rng)
+        z, log_p = starts.usable(self.target.affordable(3e7, 2 * count, 32 * count))
+        symmetry = find_symmetry(self.target, z[np.argsort(-log_p)[:16:4]]) if fold else None
+        if init is not None:
+            return start_at(self.target, z[log_p.argmax()], init)[None], symmetry
+        # The lowest are so far out that they would spend all their steps coming back.
+        near = z[log_p >= np.quantile(log_p, 0.25)]
+        return np.concatenate([z[log_p.argmax()][None], np.resize(near, (count - 1, len(z.T)))]), symmetry
+
+    def params_at(self, z: np.ndarray, keep_own_start: bool) -> dict[str, Any]:
+        params = stacked(self.initial, len(z))
+        located = location_params(self.flat, z, self.target.constrain(z))
+        moved = self._drag(params, z) if located is None else {**params, **located}
+        moved = jax.tree.map(np.array, moved)
+        if keep_own_start and len(z) > 1:
+            for new, own in zip(jax.tree.leaves(moved), jax.tree.leaves(params), strict=True):
+                new[-1] = own[-1]
+        return moved
+
+    def _drag(self, params: dict, z: np.ndarray) -> dict:
+        """Start a guide that has no location parameter by fitting it to a small ball."""
+
+        def make_loss(point: jax.Array) -> CustomLoss:
+            def loss(key: jax.Array, params: Mapping) -> jax.Array:
+                draw = self.flat.draw(key, params)
+                return draw.log_q + jnp.sum((draw.z - point) ** 2) / (2 * 0.2**2)
+
+            return CustomLoss(loss)
+
+        dragger = ManyStarts(self.flat, self.target, make_loss, self.initial, len(z))
+        reach = np.maximum(np.abs(z).max(axis=1) / WINDOW, 0.02)
+        for step_size in (reach, reach, np.full(len(z), 0.02)):
+            params = dragger.advance(self.rng, params, step_size, z)[1]
+        return params
+
+    def gaussian_solutions(
+        self, runner: ManyStarts, z: np.ndarray, keep_own_start: bool, symmetry: Symmetry | None
+    ) -> list[Solution]:
+        """SVI picks each start's basin; the Gaussian optimiser then finds its optimum."""
+        target, layout = self.target, self.sampler.layout
+        assert layout is not None
+        runs = runner.run(
+            self.rng,
+            self.params_at(z, keep_own_start),
+            max_steps=target.affordable(1e9 / len(z), WINDOW, 5 * WINDOW),
+            progress_bar=self.progress_bar,
+            step_sizes=(0.05,),
+            patience=1,
+        )
+        ends = {i: read_gaussian(layout, runs.params_of(i)) for i in np.argsort(runs.final_losses())}
+        basins = distinct_optima(target, self.rng, ends, layout.rank, symmetry, self.progress_bar)
+        batches = noise_batches(target, self.rng)
+        solutions = [
+            replace(
+                self.from_gaussian(basin.fit.gaussian, batches),
+                losses=runs.losses[basin.starts[0]],
+                converged=basin.fit.converged,
+                starts=len(basin.starts),
+            )
+            for basin in basins
+        ]
+        return sorted(solutions, key=lambda solution: -solution.elbo.value)
+
+    def from_gaussian(self, gaussian: Gaussian, batches: list[np.ndarray]) -> Solution:
+        assert self.sampler.layout is not None
+        values = self.target.constrain(gaussian.colour(batches[0]))
+        return Solution(
+            write_gaussian(self.sampler.layout, gaussian),
+            mean_of(gaussian_elbos(self.target, gaussian, batches)),
+            losses=np.empty(0),
+            converged=True,
+            starts=1,
+            means={name: value.mean(axis=0) for name, value in values.items()},
+        )
+
+    def svi_solutions(
+        self, runner: ManyStarts, params: dict, symmetry: Symmetry | None, loss_is_elbo: bool
+    ) -> list[Solution]:
+        """Run SVI to the end, and group the starts whose draws agree."""
+        runs = runner.run(self.rng, params, max_steps=MAX_STEPS, progress_bar=self.progress_bar)
+        solutions: list[Solution] = []
+        seen: list[GuideDraws] = []
+        final = self._final_losses(runner, runs)
+        for start in np.argsort([-estimate.value for estimate in final]):
+            params = runs.params_of(start)
+            draws = self.sampler.draw(self.rng, params, _SUMMARY_DRAWS)
+            twin = next((i for i, s in enumerate(seen) if _alike(draws, s, symmetry)), None)
+            if twin is not None:
+                solutions[twin] = replace(solutions[twin], starts=solutions[twin].starts + 1)
+                continue
+            elbo = final[start] if loss_is_elbo else Estimate(np.nan, np.nan)
+            if not (self.flat.no_density or self.target.model.own_params):
+                elbo = mean_of(log_weights(self.target, self.sampler.draw(self.rng, params, 20_000)))
+            means = {name: value.mean(axis=0) for name, value in draws.values.items()}
+            converged = bool(runs.converged[start])
+            solutions.append(Solution(params, elbo, runs.losses[start], converged, 1, means))
+            seen.append(draws)
+        return solutions
+
+    def _final_losses(self, runner: ManyStarts, runs: Runs) -> list[Estimate]:
+        """Minus the loss of each start, over the draws at which it is finite."""
+        count = len(runs.losses)
+        frozen = runs.params, np.zeros(count), np.zeros((count, self.target.dim))
+        losses = np.hstack([runner.advance(self.rng, *frozen)[2] for _ in range(3)])
+        finite = [row[np.isfinite(row)] for row in losses]
+        return [mean_of(-row if len(row) > 1 else np.array([np.nan])) for row in finite]
+
+
+def default_loss(target: Target, gaussian: bool) -> Any:
+    return elbo_loss(target, 4 if gaussian else 8)
+
+
+def _alike(a: GuideDraws, b: GuideDraws, symmetry: Symmetry | None) -> bool:
+    ours, theirs = (draws.z[np.isfinite(draws.z).all(axis=1)] for draws in (a, b))
+    if not len(ours) or not len(theirs):
+        return len(ours) == len(theirs)
+    if symmetry:
+        ours = symmetry.apply(ours, symmetry.orders(ours, symmetry.pivot(theirs)))
+    first, second = (np.quantile(z, [0.16, 0.5, 0.84], axis=0) for z in (ours, theirs))
+    unit = np.maximum(first[2] - first[0], second[2] - second[0]) / 2
+    unit = np.where(unit > 0, unit, 0.05 * (1 + np.abs(second[1])))  # a point mass
+    return bool(np.all(np.abs(first - second) < 0.6 * unit))
+
+
+def start_at(target: Target, default: np.ndarray, init: Mapping) -> np.ndarray:
+    """The point with the constrained values `init`, and `default` at the other sites."""
+    latents = target.model.latents
+    if not isinstance(init, Mapping):
+        raise TypeError(f"init must be a dict of values by site, not a {type(init).__name__}.")
+    values = target.constrain(default[None])
+    for name, value in init.items():
+        if name not in latents:
+            raise ValueError(f"init names {name!r}, but the latent sites are {list(latents)}.")
+        try:
+            values[name] = np.broadcast_to(np.asarray(value, float), latents[name].shape)[None]
+        except ValueError:
+            raise ValueError(
+                f"init[{name!r}] has shape {np.shape(value)}; the site's is {latents[name].shape}."
+            ) from None
+    z, _, inside = target.unconstrain_program({n: np.asarray(v, float) for n, v in values.items()})
+    start = default.copy()
+    for (name, site), is_inside in zip(latents.items(), inside[0], strict=True):
+        if name in init and not is_inside:
+            raise ValueError(f"init[{name!r}] is outside the site's support, or on its edge.")
+        start[site.span] = z[0, site.span] if name in init else default[site.span]
+    return start

@@ -1,0 +1,162 @@
+"""NumPyro's SVI from many starts at once, each with its own falling step size."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from numpyro import optim
+from numpyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO
+
+from ..adapters.guide import FlatGuide
+from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
+from ..numerics.progress import progress
+from ..posterior.target import Target
+
+WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
+_STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
+_AVERAGED_WINDOWS = 4
+
+
+@dataclass(frozen=True)
+class Runs:
+    params: dict[str, Any]  # each leaf has a leading axis over starts
+    losses: list[np.ndarray]
+    converged: np.ndarray
+
+    def params_of(self, start: int) -> dict[str, Any]:
+        return jax.tree.map(lambda leaf: leaf[start], self.params)
+
+    def final_losses(self) -> np.ndarray:
+        recent = np.array([np.median(losses[-WINDOW // 2 :]) for losses in self.losses])
+        return np.nan_to_num(recent, nan=np.inf, posinf=np.inf)
+
+
+@dataclass(frozen=True)
+class CustomLoss:
+    """A function of (key, params) in the form that `SVI` calls."""
+
+    function: Callable
+
+    def loss_with_mutable_state(self, key: Any, params: Any, *_: Any, **__: Any) -> dict:
+        return {"loss": self.function(key, params), "mutable_state": None}
+
+
+def elbo_loss(target: Target, most_particles: int) -> Any:
+    vectorize = not target.model.cost.uses_lapack
+    particles = target.affordable(5e3 * most_particles, 1, most_particles)
+    kind = TraceEnum_ELBO if target.model.summed_out else Trace_ELBO
+    return kind(num_particles=particles, vectorize_particles=vectorize)
+
+
+def stacked(params: Mapping, count: int) -> dict[str, Any]:
+    return jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, axis=0), dict(params))
+
+
+class ManyStarts:
+    """`make_loss` maps a point, which differs from start to start, to a NumPyro loss."""
+
+    def __init__(
+        self,
+        flat: FlatGuide,
+        target: Target,
+        make_loss: Callable[[jax.Array], Any],
+        example_params: Mapping,
+        count: int,
+        model: Callable | None = None,
+    ) -> None:
+        self._target = target
+        args, kwargs = target.model.args, target.model.kwargs
+
+        def window(row: tuple) -> tuple:
+            params, step_size, key, point = row
+            loss = make_loss(point)
+            svi = SVI(model or target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
+            first = svi.init(as_key(key), *args, init_params=params, **kwargs)
+            origin, unravel = ravel_pytree(svi.optim.get_params(first.optim_state))
+
+            def step(carry: tuple, _: None) -> tuple:
+                state, position, total = carry
+                forward = target.model.forward_mode
+                new, loss = svi.update(state, *args, forward_mode_differentiation=forward, **kwargs)
+                moved = ravel_pytree(svi.optim.get_params(new.optim_state))[0]
+                # One overflow must not end a start, so such a step is skipped.
+                kept, position = jax.tree.map(
+                    lambda a, b: jnp.where(jnp.isfinite(moved).all(), a, b),
+                    (new.optim_state, moved),
+                    (state.optim_state, position),
+                )
+                return (new._replace(optim_state=kept), position, total + position), loss
+
+            (_, last, total), losses = jax.lax.scan(step, (first, origin, 0 * origin), length=WINDOW)
+            drift = jnp.max(jnp.abs(last - origin)) / (step_size * np.sqrt(WINDOW))
+            return *(svi.constrain_fn(unravel(x)) for x in (last, total / WINDOW)), losses, drift
+
+        params = jax.tree.map(np.asarray, dict(example_params))
+        row = params, np.float64(0), EXAMPLE_KEY, target.model.example
+        self._window = target.rows(window, row, max_batch=count)
+
+    def advance(
+        self, rng: np.random.Generator, params: dict, step_sizes: np.ndarray, points: np.ndarray
+    ) -> tuple[dict, dict, np.ndarray, np.ndarray]:
+        """One window: last params, averaged params, losses, and drift in random-walk units."""
+        return self._window((params, step_sizes, random_keys(rng, len(step_sizes)), points))
+
+    def run(
+        self,
+        rng: np.random.Generator,
+        params: dict,
+        *,
+        max_steps: int,
+        progress_bar: bool,
+        step_sizes: tuple[float, ...] = _STEP_SIZES,
+        patience: int = _AVERAGED_WINDOWS,
+    ) -> Runs:
+        """Lower a start's step size once it has stood still for `patience` windows."""
+        params = jax.tree.map(np.array, params)
+        count = len(jax.tree.leaves(params)[0])
+        averages = jax.tree.map(np.array, params)
+        size = sum(leaf[0].size for leaf in jax.tree.leaves(params))
+        stages, quiet = np.zeros(count, int), np.zeros(count, int)
+        history: list[list[np.ndarray]] = [[] for _ in range(count)]
+        with progress(progress_bar, "Running SVI", "steps") as bar:
+            for _ in range(max(max_steps // WINDOW, 1)):
+                active = np.flatnonzero(stages < len(step_sizes))
+                if not len(active):
+                    break
+                last, mean, losses, drift = self.advance(
+                    rng,
+                    jax.tree.map(lambda leaf, rows=active: leaf[rows], params),
+                    np.array(step_sizes)[stages[active]],
+                    np.zeros((len(active), self._target.dim)),
+                )
+                for start, window, moved in zip(active, losses, drift, strict=True):
+                    history[start].append(window)
+                    still = moved < 1 + np.sqrt(2 * np.log(size)) and not _falling(history[start])
+                    quiet[start] = quiet[start] + 1 if still else 0
+                _blend(params, last, active, np.ones(len(active)))
+                _blend(averages, mean, active, 1 / np.maximum(quiet[active], 1))
+                settled = quiet >= patience
+                stages[settled], quiet[settled] = stages[settled] + 1, 0
+                bar.update(WINDOW)
+        return Runs(averages, [np.concatenate(h) for h in history], stages == len(step_sizes))
+
+
+def _blend(old: dict, new: dict, rows: np.ndarray, weights: np.ndarray) -> None:
+    for kept, fresh in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+        weight = weights.reshape(-1, *[1] * (kept.ndim - 1))
+        kept[rows] = (1 - weight) * kept[rows] + weight * fresh
+
+
+def _falling(windows: list[np.ndarray]) -> bool:
+    """Whether the last window's loss is clearly under that of a few windows ago."""
+    if len(windows) < 2:
+        return True
+    before, after = (w[np.isfinite(w)] for w in (windows[-min(len(windows), 4)], windows[-1]))
+    if min(len(before), len(after)) < 2:
+        return not len(after)
+    error = np.sqrt(2 / len(after)) * np.subtract(*np.quantile(after, [0.84, 0.16])) / 2
+    return bool(np.median(before) - np.median(after) > 4 * error + 1e-3)

@@ -1,0 +1,130 @@
+"""A Gaussian as a change of coordinates, and estimates of one from draws."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+from scipy.stats import qmc
+
+DENSE_LIMIT = 500  # above this dimension nothing builds a square matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """`root` is a vector of sds, or a matrix with `root @ root.T` the covariance."""
+
+    loc: np.ndarray
+    root: np.ndarray
+
+    @property
+    def dim(self) -> int:
+        return self.loc.size
+
+    @property
+    def is_dense(self) -> bool:
+        return self.root.ndim == 2
+
+    @cached_property
+    def sd(self) -> np.ndarray:
+        return np.linalg.norm(self.root, axis=1) if self.is_dense else self.root
+
+    @cached_property
+    def inverse_root(self) -> np.ndarray:
+        if not self.is_dense:
+            return 1 / self.root
+        return np.linalg.inv(self.root / self.sd[:, None]) / self.sd
+
+    @cached_property
+    def log_det(self) -> float:
+        """Log determinant of `root`."""
+        return float(np.linalg.slogdet(self.root)[1] if self.is_dense else np.log(self.root).sum())
+
+    @property
+    def entropy(self) -> float:
+        return self.log_det + 0.5 * self.dim * np.log(2 * np.pi * np.e)
+
+    def dense(self) -> "Gaussian":
+        return self if self.is_dense else Gaussian(self.loc, np.diag(self.root))
+
+    def stretch(self, white: np.ndarray) -> np.ndarray:
+        return white @ self.root.T if self.is_dense else white * self.root
+
+    def colour(self, white: np.ndarray) -> np.ndarray:
+        return self.loc + self.stretch(white)
+
+    def whiten(self, z: np.ndarray) -> np.ndarray:
+        centred = z - self.loc
+        return centred @ self.inverse_root.T if self.is_dense else centred * self.inverse_root
+
+    def pull(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient in whitened coordinates."""
+        return gradient @ self.root if self.is_dense else gradient * self.root
+
+    def distance2(self, z: np.ndarray) -> np.ndarray:
+        white = self.whiten(z)
+        return np.einsum("...i,...i->...", white, white)
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        return 0.5 * (self.dim - self.distance2(z)) - self.entropy
+
+    def toward(self, other: "Gaussian", shares: np.ndarray) -> list["Gaussian"]:
+        """Gaussians along the way to `other`, with scales that change geometrically."""
+        if self.is_dense:
+            axes, ratios, _ = np.linalg.svd(self.inverse_root @ other.root)
+            root = self.root @ axes
+        else:
+            root, ratios = self.root, other.root / self.root
+        return [Gaussian(self.loc + t * (other.loc - self.loc), root * ratios**t) for t in shares]
+
+    def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.colour(rng.standard_normal((count, self.dim)))
+
+
+def matched_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
+    """Antithetic normal draws with exact first and second moments.
+
+    Averages over them are exact for a Gaussian target. With fewer than `2 * dim` draws only the
+    variances are matched, not the correlations.
+    """
+    pairs = count // 2
+    if dim <= 16:
+        sobol = qmc.Sobol(dim, rng=rng).random_base2(int(np.ceil(np.log2(pairs))))[:pairs]
+        half = special.ndtri(0.5 + (sobol - 0.5) * (1 - 1e-9))
+    else:
+        half = rng.standard_normal((pairs, dim))
+    if pairs >= dim:
+        left, _, right = np.linalg.svd(half, full_matrices=False)
+        half = np.sqrt(pairs) * left @ right
+    else:
+        half /= np.sqrt(np.mean(half**2, axis=0))
+    return np.concatenate([half, -half])
+
+
+def tame_outliers(white: np.ndarray) -> np.ndarray:
+    """Pull far draws in along their rays, so that a heavy tail cannot set a covariance."""
+    radius = np.linalg.norm(white, axis=1, keepdims=True)
+    limit = 1.5 * np.quantile(radius, 0.95)
+    return white * np.minimum(1, limit / np.maximum(radius, 1e-300))
+
+
+def refit(frame: Gaussian, z: np.ndarray, ess: float) -> Gaussian:
+    """The Gaussian of draws `z`, shrunk towards `frame` by as much as they are noisy."""
+    white = frame.whiten(z)
+    centre = np.median(white, axis=0)
+    white = tame_outliers(white - centre)
+    centre, white = centre + white.mean(axis=0), white - white.mean(axis=0)
+    sd = np.maximum(white.std(axis=0), 1e-3)
+    loc = frame.colour(_shrunk(centre, np.mean(sd**2) / ess))
+    scale = np.exp(_shrunk(np.log(sd), 0.5 / ess))
+    if not frame.is_dense:
+        return Gaussian(loc, frame.root * scale)
+    correlation = (white / sd).T @ (white / sd) / len(z)
+    np.fill_diagonal(correlation, 0)
+    values, vectors = np.linalg.eigh(np.eye(frame.dim) + _shrunk(correlation, 1 / ess))
+    return Gaussian(loc, frame.root * scale @ (vectors * np.sqrt(values.clip(1e-6))) @ vectors.T)
+
+
+def _shrunk(estimates: np.ndarray, noise_variance: float) -> np.ndarray:
+    """James-Stein shrinkage towards zero."""
+    return estimates * max(0.0, 1 - noise_variance / max(np.mean(estimates**2), 1e-300))

@@ -1,0 +1,188 @@
+"""The one Gaussian optimiser: it maximises the ELBO on fixed draws, whatever the scaling.
+
+Each round measures the target's curvature under the current Gaussian by Stein's identity, jumps
+to the scales that are best for that curvature, and runs L-BFGS in the coordinates it whitens.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .climb import climb
+from .gaussian import DENSE_LIMIT, Gaussian
+
+Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # rows -> log p, gradients
+
+_MAX_GROWTH = 100.0  # of a scale in one jump
+_RUNAWAY_SCALE = 1e18
+_RUNAWAY_RIDGE = 1e10  # marginal over conditional sd; rounding stops a flat ridge soon after
+
+
+@dataclass(frozen=True)
+class GaussianFit:
+    gaussian: Gaussian
+    elbo: float
+    converged: bool
+    frame: Gaussian  # whitens the curvature, which a diagonal fit itself does not
+
+    @property
+    def ran_away(self) -> bool:
+        """The ELBO rose without limit, as it does only for an improper target."""
+        return bool(self.runaway_axes.any())
+
+    @property
+    def runaway_axes(self) -> np.ndarray:
+        gaussian = self.gaussian
+        wide = ~(gaussian.sd < _RUNAWAY_SCALE)
+        if wide.any() or not gaussian.is_dense:
+            return wide
+        return gaussian.sd * np.linalg.norm(gaussian.inverse_root, axis=0) > _RUNAWAY_RIDGE
+
+
+def fit_gaussian(
+    density: Density,
+    start: Gaussian,
+    noise: np.ndarray,
+    *,
+    rank: int | None = None,
+    frame: Gaussian | None = None,
+    tolerance: float = 1e-5,
+    max_rounds: int = 40,
+    evaluations_per_round: int = 25,
+    stop: Callable[[Gaussian], bool] | None = None,
+) -> GaussianFit:
+    """Climb to the nearest optimum in the family of `start`: diagonal, dense, or dense of `rank`.
+
+    With too few draws to measure correlations, only the length of each axis changes, and the
+    mean moves in `frame`.
+    """
+
+    def evaluate(gaussian: Gaussian) -> tuple[float, np.ndarray]:
+        log_p, gradients = density(gaussian.colour(noise))
+        elbo = log_p.mean() + gaussian.entropy
+        finite = np.isfinite(elbo) and np.abs(gradients).max() < 1e100
+        return (elbo if finite else -np.inf), gradients
+
+    with np.errstate(all="ignore"):
+        current = newton = start
+        elbo, gradients = evaluate(current)
+        for _ in range(12):
+            if elbo == -np.inf:
+                current = Gaussian(current.loc, current.root / 4)
+                elbo, gradients = evaluate(current)
+        for _ in range(max_rounds):
+            result = GaussianFit(current, elbo, False, newton)
+            if elbo == -np.inf or result.ran_away or (stop and stop(current)):
+                return result
+            newton, growing, proposals = _jumps(current, gradients, noise, rank, frame)
+            for proposal in proposals:
+                proposed = evaluate(proposal)
+                if proposed[0] > elbo:
+                    current, (elbo, gradients) = proposal, proposed
+                    break
+            if growing and elbo > result.elbo + 1:
+                continue  # a needle-thin Gaussian would follow the density into any funnel
+            current, elbo, gradients = _slide(
+                evaluate,
+                (current, elbo, gradients),
+                newton,
+                noise,
+                free_scale=rank is None,
+                flat=np.sqrt(tolerance) / 3,
+                max_evaluations=evaluations_per_round,
+            )
+            if elbo - result.elbo < tolerance:
+                return GaussianFit(current, elbo, True, newton)
+    return GaussianFit(current, elbo, False, newton)
+
+
+def _jumps(
+    current: Gaussian,
+    gradients: np.ndarray,
+    noise: np.ndarray,
+    rank: int | None,
+    frame: Gaussian | None,
+) -> tuple[Gaussian, bool, list[Gaussian]]:
+    """A frame that whitens the curvature, whether scales must grow a lot, and rescalings to try."""
+    pulled = -current.pull(gradients)
+    diagonal = np.abs(np.mean(pulled * noise, axis=0))
+    growth = diagonal.clip(_MAX_GROWTH**-2) ** -0.5
+    newton = Gaussian(current.loc, frame.root if frame else current.root * growth)
+    sees_correlations = len(noise) >= 2 * current.dim and current.dim <= DENSE_LIMIT
+    if sees_correlations:
+        # Equilibrated, since an eigensolver loses whatever is tiny next to the largest entry.
+        curvature = pulled.T @ noise / len(noise) * np.outer(growth, growth)
+        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+        limit = _MAX_GROWTH if current.is_dense else _MAX_GROWTH**3
+        stretch = np.abs(values).clip(limit**-2) ** -0.5
+        newton = Gaussian(
+            current.loc, current.dense().root * growth @ (vectors * stretch) @ vectors.T
+        )
+
+    def rescaled(power: float) -> Gaussian:
+        if not (current.is_dense and sees_correlations):
+            return Gaussian(current.loc, current.root * growth**power)
+        root = current.root * growth**power @ (vectors * stretch**power) @ vectors.T
+        dense = Gaussian(current.loc, root)
+        return dense if rank is None else low_rank(current.loc, *low_rank_factors(dense, rank))
+
+    return newton, growth.max() > _MAX_GROWTH / 2, [rescaled(power) for power in (1, 0.5, 0.15)]
+
+
+def _slide(
+    evaluate: Callable[[Gaussian], tuple[float, np.ndarray]],
+    state: tuple[Gaussian, float, np.ndarray],
+    newton: Gaussian,
+    noise: np.ndarray,
+    *,
+    free_scale: bool,
+    flat: float,
+    max_evaluations: int,
+) -> tuple[Gaussian, float, np.ndarray]:
+    """L-BFGS over the mean, in the `newton` frame, and the log scale of each axis."""
+    start, best = state[0], state
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best
+        gaussian, elbo, gradients = state
+        if point.any():
+            shift, log_scale = np.split(point, 2)
+            gaussian = Gaussian(start.loc + newton.stretch(shift), start.root * np.exp(log_scale))
+            elbo, gradients = evaluate(gaussian)
+        if elbo > best[1]:
+            best = gaussian, elbo, gradients
+        by_scale = (1 + np.mean(gaussian.pull(gradients) * noise, axis=0)) * free_scale
+        return elbo, np.concatenate([newton.pull(gradients.mean(axis=0)), by_scale])
+
+    climb(objective, np.zeros(2 * start.dim), max_evaluations=max_evaluations, flat=flat)
+    return best
+
+
+def low_rank(loc: np.ndarray, scale: np.ndarray, factor: np.ndarray) -> Gaussian:
+    """The Gaussian with covariance diag(scale) (I + factor factor') diag(scale)."""
+    vectors, values, _ = np.linalg.svd(factor, full_matrices=False)
+    inner = np.eye(loc.size) + (vectors * (np.sqrt(1 + values**2) - 1)) @ vectors.T
+    return Gaussian(loc, scale[:, None] * inner)
+
+
+def low_rank_factors(target: Gaussian, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and factor of the low-rank Gaussian closest to `target` in reverse KL."""
+    conditional_sd = 1 / np.linalg.norm(target.inverse_root, axis=0)
+    precision = (target.inverse_root * conditional_sd).T @ (target.inverse_root * conditional_sd)
+
+    def best_factor(log_scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled = precision * np.exp(np.add.outer(log_scale, log_scale).clip(-200, 200))
+        values, vectors = np.linalg.eigh(scaled)
+        return scaled, vectors[:, :rank] * np.sqrt(1 / values[:rank].clip(1e-14, 1) - 1)
+
+    def negative_kl(log_scale: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled, factor = best_factor(log_scale)
+        products = np.diag(scaled) + np.sum(scaled @ factor * factor, axis=1)
+        log_det = log_scale.sum() + 0.5 * np.log1p(np.sum(factor**2, axis=0)).sum()
+        return log_det - 0.5 * products.sum(), 1 - products
+
+    log_scale = climb(negative_kl, np.zeros(target.dim), max_evaluations=100, flat=1e-4).point
+    factor = np.zeros((target.dim, rank))
+    factor[:, : target.dim] = best_factor(log_scale)[1]
+    return conditional_sd * np.exp(log_scale), factor

@@ -1,0 +1,149 @@
+"""NumPyro's NUTS, compiled once, with the whitening and the step size as arguments."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.hmc import hmc
+from numpyro.infer.hmc_util import dual_averaging
+from numpyro.infer.util import ParamInfo
+
+from ..adapters.model import FlatModel
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian
+from ..numerics.programs import EXAMPLE_KEY, Program, as_key, random_keys
+
+
+class Stride(NamedTuple):
+    """The state of step-size adaptation, laid out as NumPyro's `dual_averaging` has it."""
+
+    log_size: Any
+    log_average: Any
+    mean_error: Any
+    count: Any
+    anchor: Any
+
+    @classmethod
+    def of(cls, size: float) -> "Stride":
+        log_size = np.log(size)
+        return cls(log_size, log_size, np.float64(0), np.int32(0), log_size)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive draws of one chain."""
+
+    z: np.ndarray
+    log_p: np.ndarray
+    divergences: int
+    gradients: int
+    stride: Stride
+
+
+def _transitions(
+    model: FlatModel,
+    capacity: int,
+    max_gradients: int,
+    start: ParamInfo,
+    loc: jax.Array,
+    root: jax.Array,
+    stride: Stride,
+    target_accept: jax.Array,
+    count: jax.Array,
+    key: jax.Array,
+) -> tuple:
+    """Up to `count` draws, adapting the step size unless `target_accept` is zero."""
+
+    def energy_and_gradient(white: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dense = root.ndim == 2
+        log_p, gradient = model.value_and_grad(loc + (root @ white if dense else root * white))
+        return -log_p, -(gradient @ root if dense else gradient * root)
+
+    # NUTS reuses the gradient already traced, in whichever mode the model needs.
+    potential = jax.custom_vjp(lambda white: energy_and_gradient(white)[0])
+    potential.defvjp(energy_and_gradient, lambda gradient, weight: (weight * gradient,))
+    initialise, transition = hmc(potential)
+    _, adapt = dual_averaging()
+    state = initialise(
+        start, 0, adapt_step_size=False, adapt_mass_matrix=False, rng_key=as_key(key)
+    )
+
+    def step(carry: tuple) -> tuple:
+        state, stride, draws, divergences, gradients = carry
+        tuned = state.adapt_state._replace(step_size=jnp.exp(stride.log_size))
+        index, state = state.i, transition(state._replace(adapt_state=tuned))
+        adapted = Stride(*adapt(target_accept - state.accept_prob, stride))
+        stride = jax.tree.map(
+            lambda new, old: jnp.where(target_accept > 0, new, old).astype(old.dtype),
+            adapted,
+            stride,
+        )
+        draws = draws.at[index].set(jnp.append(state.z, state.potential_energy))
+        return state, stride, draws, divergences + state.diverging, gradients + state.num_steps
+
+    state, stride, draws, divergences, gradients = jax.lax.while_loop(
+        lambda carry: (carry[0].i < count) & (carry[4] < max_gradients),
+        step,
+        (state, stride, jnp.zeros((capacity, model.dim + 1)), 0, 0),
+    )
+    return draws, jnp.stack([state.i, divergences, gradients]), jnp.array(stride)
+
+
+class Nuts:
+    """Runs chains in calls short enough for Ctrl-C to get through."""
+
+    def __init__(self, model: FlatModel, density: Callable, gradients_per_call: int) -> None:
+        self._density = density
+        self._capacity = int(np.clip(2**16 // model.dim, 16, 512))
+        self._interrupted = threading.Event()
+        z = model.example
+        root = np.eye(model.dim) if model.dim <= DENSE_LIMIT else z
+        self._program = Program(
+            partial(_transitions, model, self._capacity, gradients_per_call),
+            *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], np.int32(0), EXAMPLE_KEY),
+            x64=model.x64,
+        )
+
+    def run(
+        self,
+        rng: np.random.Generator,
+        frame: Gaussian,
+        z: np.ndarray,
+        stride: Stride,
+        count: int,
+        *,
+        target_accept: float = 0.0,
+        on_draws: Callable[[int], Any] = lambda count: None,
+    ) -> Segment:
+        """`count` draws from `z` on; a `target_accept` makes them warm-up."""
+        draws, log_p, divergences, gradients = [], [], 0, 0
+        while count > 0 and not self._interrupted.is_set():
+            value, gradient = self._density(z)
+            start = ParamInfo(frame.whiten(z), -value, -frame.pull(gradient))
+            options = np.float64(target_accept), np.int32(min(count, self._capacity))
+            packed, (done, diverged, spent), state = self._program(
+                start, frame.loc, frame.root, stride, *options, random_keys(rng)
+            )
+            stride = Stride(*state.astype(float))._replace(count=np.int32(state[3]))
+            draws.append(frame.colour(packed[:done, :-1]))
+            log_p.append(-packed[:done, -1].astype(float))
+            z, count = draws[-1][-1], count - int(done)
+            divergences, gradients = divergences + int(diverged), gradients + int(spent)
+            on_draws(int(done))
+        return Segment(np.concatenate(draws), np.concatenate(log_p), divergences, gradients, stride)
+
+    def side_by_side(self, function: Callable, *columns: Iterable) -> list:
+        """`map` on threads; compiled code releases the GIL."""
+        self._interrupted.clear()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            try:
+                return list(pool.map(function, *columns))
+            except BaseException:
+                self._interrupted.set()
+                raise

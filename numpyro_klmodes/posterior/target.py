@@ -1,0 +1,127 @@
+"""A flat model's compiled functions, each built when first needed."""
+
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..adapters.model import FlatModel
+from ..numerics.programs import EXAMPLE_KEY, Program, RowProgram, as_key, random_keys
+from .nuts import Nuts
+
+_COSTLY = 50_000  # work above which skipping the gradient repays a further compilation
+
+
+class Target:
+    """NumPy in, float64 NumPy out. Only the thread that made it may use a function first."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self.model = model
+        self.dim = model.dim
+        self.epsilon = float(np.finfo(np.float64 if model.x64 else np.float32).eps)
+
+    def __reduce__(self) -> tuple:
+        return Target, (self.model,)
+
+    def affordable(self, work: float, least: int, most: int) -> int:
+        """How many gradients fit into `work`; 1e9 is about a second."""
+        return int(np.clip(work / self.model.cost.work, least, most))
+
+    def rows(self, function: Any, row: Any, *shared: Any, **options: Any) -> RowProgram:
+        model = self.model
+        return RowProgram(function, row, *shared, cost=model.cost, x64=model.x64, **options)
+
+    def start_compiling(self, *names: str) -> None:
+        for name in names:
+            getattr(self, name)
+
+    @cached_property
+    def point_program(self) -> Program:
+        def packed(z: jax.Array) -> jax.Array:  # one transfer instead of two
+            return jnp.append(*self.model.value_and_grad(z)[::-1])
+
+        return Program(packed, self.model.example, x64=self.model.x64)
+
+    @cached_property
+    def gradient_program(self) -> RowProgram:
+        return self.rows(self.model.value_and_grad, self.model.example)
+
+    @cached_property
+    def density_program(self) -> RowProgram:
+        return self.rows(self.model.log_density, self.model.example)
+
+    @cached_property
+    def constrain_program(self) -> RowProgram:
+        return self.rows(self.model.constrain, self.model.example, max_batch=512, effort=0)
+
+    @cached_property
+    def unconstrain_program(self) -> RowProgram:
+        return self.rows(self.model.unconstrain, self.example_values, max_batch=512, effort=0)
+
+    @cached_property
+    def prior_program(self) -> RowProgram:
+        def draw(key: jax.Array) -> jax.Array:
+            return self.model.prior_draw(as_key(key))
+
+        return self.rows(draw, EXAMPLE_KEY, max_batch=512, effort=0)
+
+    @cached_property
+    def nuts(self) -> Nuts:
+        return Nuts(self.model, self.at, self.affordable(3e8, 8, 100_000))
+
+    @property
+    def example_values(self) -> dict[str, np.ndarray]:
+        return {name: np.zeros(site.shape) for name, site in self.model.latents.items()}
+
+    def at(self, z: np.ndarray) -> tuple[float, np.ndarray]:
+        packed = np.asarray(self.point_program.on_device(z), float)
+        return packed[-1], packed[:-1]
+
+    def with_gradients(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        log_p, gradients = self.gradient_program(z)
+        return np.asarray(log_p, float), np.asarray(gradients, float)
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        """Minus infinity wherever the model gives no finite value."""
+        costly = self.model.cost.work > _COSTLY
+        log_p = np.asarray(self.density_program(z) if costly else self.gradient_program(z)[0], float)
+        return np.where(np.isfinite(log_p), log_p, -np.inf)
+
+    def constrain(self, z: np.ndarray) -> dict[str, np.ndarray]:
+        values = self.constrain_program(z)
+        return {name: values[name] for name in self.model.latents}
+
+    def unconstrain(self, values: dict[str, np.ndarray]) -> np.ndarray:
+        """Flat vectors, NaN for draws outside the support."""
+        latents = {name: np.asarray(values[name], float) for name in self.model.latents}
+        z, _, inside = self.unconstrain_program(latents)
+        return np.where(inside.all(axis=1, keepdims=True), np.asarray(z, float), np.nan)
+
+    def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return np.asarray(self.prior_program(random_keys(rng, count)), float)
+
+    def fail_on_no_finite_point(self, z: np.ndarray) -> NoReturn:
+        """Name the site that is to blame at the points `z`."""
+        program = self.rows(self.model.site_log_probs, self.model.example, max_batch=8, effort=0)
+        log_probs, values = program(z[:8])
+        broken = [n for n, p in log_probs.items() if not any(np.isfinite(row).all() for row in p)]
+        for name in broken:
+            if name not in self.model.latents and np.isnan(values[name]).any():
+                raise ValueError(
+                    f"The data of site {name!r} holds NaN. Drop those rows, or mask them with "
+                    "numpyro.handlers.mask."
+                )
+        if broken:
+            raise ValueError(
+                f"The log density of site {broken[0]!r} is not finite at any point tried. Look "
+                "for NaN or infinity in its inputs, and for data outside its support."
+            )
+        gradients = np.isfinite(self.with_gradients(z[:8])[1]).any(axis=0)
+        sites = [n for n, site in self.model.latents.items() if not gradients[site.span].all()]
+        raise ValueError(
+            f"The log density or its gradient in {sites or list(self.model.latents)} is not "
+            "finite at any point tried. NaN in a masked covariate, or in the unused branch of "
+            "jnp.where, still reaches the gradient: replace it with a number."
+        )

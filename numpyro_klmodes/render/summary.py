@@ -1,0 +1,134 @@
+"""What each result shows at a glance, as blocks that text and HTML both lay out."""
+
+from collections.abc import Iterator
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..results.comparison import Comparison
+from ..results.fit import Fit
+from ..results.reference import Reference
+from ..results.report import Report
+from ..results.verdicts import Finding, Verdict
+
+Block = str | Finding | pd.DataFrame
+_MAX_FINDINGS, _MAX_ROWS, _MAX_MODES, _MAX_MEANS = 3, 5, 3, 4
+
+
+@singledispatch
+def blocks(result: Any) -> Iterator[Block]:
+    """A headline, then paragraphs, findings and small tables."""
+    raise NotImplementedError
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _estimate(value: float | None, error: float | None) -> str:
+    if value is None or np.isnan(value):
+        return "not available"
+    return f"{value:,.2f} ± {error or 0:.2f}".replace("-0.00 ", "0.00 ") if np.isfinite(value) else str(value)
+
+
+def _about(reference: Reference) -> str:
+    method = "NUTS" if reference.method == "nuts" else "local (no MCMC)"
+    size = f", ESS {reference.ess:,.0f}" if np.isfinite(reference.ess) else ""
+    return (
+        f"Reference: {method}, {_counted(len(reference.modes), 'mode')}{size}. A mode that "
+        f"attracts under {reference.smallest_basin:.0%} of starts may have been missed."
+    )
+
+
+def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.DataFrame:
+    shown = modes.drop(columns=["guide_mass_se"], errors="ignore")
+    shown = shown.drop(columns="copies") if (shown["copies"] == 1).all() else shown
+    scalars = [(name, v.reshape(len(v), -1)) for name, v in reference.mode_means.items() if v.size]
+    for name, means in scalars[:1]:
+        shown[name if means.shape[1] == 1 else f"{name}[0]"] = means[:, 0]
+    weight = shown.filter(["posterior_mass", "guide_mass"]).max(axis=1)
+    return shown.loc[weight.nlargest(limit).index].sort_index()
+
+
+def worst_rows(report: Report) -> pd.DataFrame:
+    """The variance table with the rows furthest beyond their limits first."""
+    rows, limits = report.variance, report.tolerances
+    heavy = rows["heavy_tailed"]
+    with np.errstate(divide="ignore"):
+        spread = np.log(rows["sd_ratio"].mask(heavy, rows["width_ratio"]))
+    shift = rows["mean_shift"].mask(heavy, rows["median_shift"]).abs() / limits.mean_shift
+    severity = np.fmax.reduce([*(spread / np.log(limit) for limit in limits.sd_ratio), shift])
+    rank = rows["verdict"].map({"unreliable": 0, "inconclusive": 1, "trustworthy": 2})
+    return rows.iloc[np.lexsort([-severity, rank])]
+
+
+@blocks.register
+def _(report: Report) -> Iterator[Block]:
+    relabelling = " up to relabelling" if report.up_to_relabelling else ""
+    yield f"{report.guide_name}: {report.verdict}{relabelling}"
+    if report.verdict is Verdict.TRUSTWORTHY:
+        yield f"All checks pass on {_counted(len(report.variance), 'row')}."
+    yield from _without_repeats(report.findings[:_MAX_FINDINGS])
+    if rest := report.findings[_MAX_FINDINGS:]:
+        yield f"Also in .findings: {', '.join(finding.code for finding in rest)}."
+    columns = ["guide_sd", "posterior_sd", "sd_ratio", "mean_shift", "coverage", "verdict"]
+    hidden = len(report.variance) > _MAX_ROWS
+    title = f"worst {_MAX_ROWS} of {len(report.variance):,}" if hidden else ""
+    yield worst_rows(report)[columns].head(_MAX_ROWS).rename_axis(title)
+    if len(report.modes) > 1:
+        yield _mode_rows(report.modes, report.reference, _MAX_MODES)
+    causes = [f"{name} {value:,.2f}" for name, value in report.kl.causes.items() if value >= 0.005]
+    split = f" ({', '.join(causes)})" if causes else ""
+    reason = report.unavailable.get("kl")
+    total = f"not available: {reason}" if reason else _estimate(report.kl.total, report.kl.total_se)
+    yield f"KL(q‖p) {total}{split}.\n{_about(report.reference)}"
+
+
+def _without_repeats(findings: tuple[Finding, ...]) -> Iterator[Finding]:
+    """Findings with one cause share their advice, which is enough to read once."""
+    seen = set()
+    for finding in findings:
+        start, _, advice = finding.message.rpartition(". ")
+        yield Finding(finding.code, f"{start}.") if start and advice in seen else finding
+        seen.add(advice)
+
+
+@blocks.register
+def _(comparison: Comparison) -> Iterator[Block]:
+    yield f"{_counted(len(comparison), 'guide')} against the posterior"
+    table = comparison.table.drop(columns=["max_sd_ratio", "elbo", "khat"])
+    yield table.drop(columns="divergence") if (table["divergence"] == "reverse").all() else table
+    names_by_fault: dict[str, list[str]] = {}
+    for name, report in comparison.items():
+        if report.verdict is not Verdict.TRUSTWORTHY and report.findings:
+            names_by_fault.setdefault(report.findings[0].code, []).append(name)
+    for code, names in list(names_by_fault.items())[:_MAX_ROWS]:
+        others = f" The same fault is in {', '.join(names[1:])}." if names[1:] else ""
+        yield Finding(f"{names[0]}, {code}", comparison[names[0]].findings[0].message + others)
+    first = next(iter(comparison))
+    yield f"{_about(comparison[first].reference)}\nEach item is a full report: comparison[{first!r}]."
+
+
+@blocks.register
+def _(fit: Fit) -> Iterator[Block]:
+    state = "converged" if fit.converged else "not converged"
+    name = getattr(fit.guide, "__name__", type(fit.guide).__name__)
+    yield f"{name} fit ({fit.divergence}): ELBO {_estimate(fit.elbo, fit.elbo_se)}, {state}"
+    if fit.report is not None:
+        yield from blocks(fit.report)
+        return
+    yield fit.optima.iloc[: 2 * _MAX_ROWS, : 4 + _MAX_MEANS]
+    if len(fit.optima) > 2 * _MAX_ROWS:
+        yield f"{len(fit.optima)} optima in all: see .optima."
+
+
+@blocks.register
+def _(reference: Reference) -> Iterator[Block]:
+    state = "reliable" if reference.reliable else "not reliable"
+    evidence = _estimate(reference.log_evidence, reference.log_evidence_se)
+    yield f"Reference posterior: {state}, log evidence {evidence}"
+    yield from (Finding("problem", f"{problem}.") for problem in reference.problems)
+    yield _mode_rows(reference.modes, reference, 2 * _MAX_ROWS)
+    yield _about(reference)

@@ -1,0 +1,1 @@
+"""The immutable objects that the public functions return."""

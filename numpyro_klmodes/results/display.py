@@ -1,0 +1,8 @@
+"""How every result prints."""
+
+
+class Displayed:
+    def __repr__(self) -> str:
+        from ..render.text import as_text
+
+        return as_text(self)

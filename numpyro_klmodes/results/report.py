@@ -1,0 +1,152 @@
+"""The outcome of an audit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .display import Displayed
+from .reference import Reference
+from .verdicts import Finding, Tolerances, Verdict
+
+CAUSES = ("optimization", "factorization", "modes", "symmetry", "shape")
+
+
+@dataclass(frozen=True)
+class KL:
+    """KL(q‖p) in nats, and the causes that sum to it. What is not available is None.
+
+    Attributes
+    ----------
+    optimization
+        Gained by converging within the guide's own family.
+    factorization
+        Gained by going on to the full-covariance Gaussian there.
+    modes
+        The KL between the two sets of mode masses.
+    symmetry
+        Due to covering only some of the relabellings, which is harmless.
+    shape
+        The rest: skew, tails and curvature.
+    errors
+        The standard error of each available cause.
+    """
+
+    total: float | None = None
+    total_se: float | None = None
+    optimization: float | None = None
+    factorization: float | None = None
+    modes: float | None = None
+    symmetry: float | None = None
+    shape: float | None = None
+    errors: Mapping[str, float] | None = None
+
+    @property
+    def causes(self) -> dict[str, float]:
+        """The available causes by name."""
+        return {name: getattr(self, name) for name in CAUSES if getattr(self, name) is not None}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report(Displayed):
+    """Whether a guide can be trusted, and if not, why.
+
+    Attributes
+    ----------
+    verdict
+        "trustworthy", "unreliable" or "inconclusive".
+    findings
+        What is wrong, where, and what to do; worst first.
+    checks
+        One row per check: its worst `value`, `se`, `where` that is, its limits and `verdict`.
+    variance
+        One row per scalar on the constrained scale.
+    modes
+        The reference's table, with `guide_mass` and `captured`.
+    captured_mode
+        The mode that holds at least 90% of the guide, if one does.
+    missed_mass, missed_mass_se
+        Posterior mass that the guide lacks, summed over modes.
+    worst_direction
+        The unconstrained direction with the worst sd ratio, as weights on standardised
+        coordinates, largest first.
+    khat
+        The Pareto k̂ of the importance weights. It cannot see a missed mode.
+    unavailable
+        Why a number is NaN or None, by its name.
+    """
+
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    checks: pd.DataFrame
+    variance: pd.DataFrame
+    modes: pd.DataFrame
+    captured_mode: int | None
+    missed_mass: float
+    missed_mass_se: float
+    worst_direction: pd.Series
+    elbo: float
+    elbo_se: float
+    khat: float
+    kl: KL
+    unavailable: dict[str, str]
+    reference: Reference
+    tolerances: Tolerances
+    guide_name: str
+    up_to_relabelling: bool
+    _samples: dict[str, dict[str, np.ndarray]]
+    _coords: dict[str, Any]
+    _dims: dict[str, list[str]]
+    _subject: Any = None  # what `repair` needs
+
+    @property
+    def method(self) -> str:
+        return self.reference.method
+
+    @property
+    def log_evidence(self) -> float:
+        return self.reference.log_evidence
+
+    @cached_property
+    def draws(self) -> dict[str, Any]:
+        """The "guide" and "reference" draws, each a `DataTree` with a `posterior` group."""
+        from ..render.arviz import to_datatree
+
+        return {name: to_datatree(s, self._coords, self._dims) for name, s in self._samples.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the draws, in plain JSON types, with None for NaN and infinity."""
+        scalars = (
+            "verdict method guide_name up_to_relabelling captured_mode missed_mass missed_mass_se "
+            "elbo elbo_se log_evidence khat unavailable"
+        )
+        about_reference = "reliable problems ess log_evidence_se num_starts smallest_basin"
+        return _plain(
+            {
+                **{name: getattr(self, name) for name in scalars.split()},
+                "findings": [asdict(finding) for finding in self.findings],
+                "checks": self.checks.to_dict("index"),
+                "variance": self.variance.to_dict("index"),
+                "modes": self.modes.to_dict("records"),
+                "worst_direction": self.worst_direction.to_dict(),
+                "kl": asdict(self.kl),
+                "tolerances": asdict(self.tolerances),
+                "reference": {n: getattr(self.reference, n) for n in about_reference.split()},
+            }
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, str) else value

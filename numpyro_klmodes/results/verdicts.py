@@ -1,0 +1,72 @@
+"""Verdicts, findings and the limits behind them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from typing import Any
+
+
+class Verdict(StrEnum):
+    TRUSTWORTHY = "trustworthy"
+    UNRELIABLE = "unreliable"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing wrong or worth knowing: what, where, and what to do."""
+
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """The limits within which a guide is trustworthy.
+
+    Attributes
+    ----------
+    sd_ratio
+        Guide sd over posterior sd, for every scalar.
+    mean_shift
+        Distance between the means, in posterior sds, for every scalar.
+    missed_mass
+        Posterior mass in modes that the guide lacks or underweights.
+    joint_sd_ratio
+        The sd ratio in the worst unconstrained direction.
+    kolmogorov
+        Largest gap between the distribution functions, for every scalar and between modes.
+    outside_support
+        Share of the guide's draws at which the model has no density.
+    """
+
+    sd_ratio: tuple[float, float] = (0.85, 1.25)
+    mean_shift: float = 0.2
+    missed_mass: float = 0.05
+    joint_sd_ratio: tuple[float, float] = (0.67, 1.5)
+    kolmogorov: float = 0.15
+    outside_support: float = 0.001
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            is_range = field.name.endswith("ratio")
+            try:
+                valid = len(value) == 2 and 0 < value[0] < 1 < value[1] if is_range else value > 0
+            except TypeError:
+                valid = False
+            if not valid:
+                wanted = "a pair with 0 < low < 1 < high" if is_range else "a positive number"
+                raise ValueError(f"tolerances.{field.name} must be {wanted}, not {value!r}.")
+
+    @classmethod
+    def of(cls, given: Any) -> "Tolerances":
+        if isinstance(given, cls):
+            return given
+        names = [field.name for field in fields(cls)]
+        if given is None or (isinstance(given, Mapping) and set(given) <= set(names)):
+            return cls(**(given or {}))
+        raise ValueError(f"tolerances must be Tolerances or a dict over {names}, not {given!r}.")

@@ -1,0 +1,1 @@
+"""The steps that the public functions string together."""

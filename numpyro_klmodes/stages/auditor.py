@@ -1,0 +1,189 @@
+"""Audits guides against one posterior, sampling on while a verdict is undecided."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..diagnostics.findings import Evidence, find
+from ..diagnostics.modes import captured_mode, missed_mass
+from ..diagnostics.verdict import public_rows
+from ..fitting.draws import GuideDraws, log_weights
+from ..numerics.chains import NUM_CHAINS
+from ..posterior.estimate import Posterior, refine
+from ..posterior.target import Target
+from ..results.reference import Reference
+from ..results.report import Report
+from ..results.verdicts import Finding, Tolerances, Verdict
+from .explain import explain
+from .measure import Measurement, measure
+from .quantities import Quantities, by_chain
+from .reference import ReferenceSource, as_reference
+from .subject import Subject
+
+_MIN_GUIDE_DRAWS = 10_000
+_MAX_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    var_names: str | Sequence[str] | None
+    derived: Callable | None
+    tolerances: Any
+    coords: Mapping | None
+    dims: Mapping | None
+    fold_relabellings: bool
+    progress_bar: bool
+
+
+class Auditor:
+    """Checks its arguments when made; `find_posterior` must come before `reports`."""
+
+    posterior: Posterior
+
+    def __init__(
+        self, target: Target, rng: np.random.Generator, reference: Any, options: Options
+    ) -> None:
+        self.target, self.rng, self.options = target, rng, options
+        self._tolerances = Tolerances.of(options.tolerances)
+        self._given = reference if isinstance(reference, Reference) else None
+        self._source = ReferenceSource(
+            reference, target, fold=options.fold_relabellings, progress_bar=options.progress_bar
+        )
+        labels = self._given or options
+        self._quantities = Quantities(
+            target,
+            var_names=options.var_names,
+            derived=options.derived,
+            coords=options.coords or labels.coords,
+            dims=options.dims or labels.dims,
+        )
+
+    def find_posterior(self, subjects: Sequence[Subject]) -> None:
+        hints = [subject.sampler.draw(self.rng, subject.params, 64).z for subject in subjects]
+        self.posterior = self._source.posterior(self.rng, hints)
+
+    def _measure(self, subject: Subject) -> tuple[GuideDraws, np.ndarray, Measurement]:
+        for round_ in range(_MAX_ROUNDS):
+            posterior = self.posterior
+            count = max(len(posterior.z), min(_MIN_GUIDE_DRAWS, posterior.budget.draws))
+            draws = subject.sampler.draw(self.rng, subject.params, count // NUM_CHAINS * NUM_CHAINS)
+            weights = log_weights(self.target, draws)
+            doubted = bool(posterior.problems())
+            measurement = measure(
+                draws, np.mean(weights == -np.inf), posterior, self._quantities, self._tolerances, doubted
+            )
+            stuck = doubted or posterior.exhausted or round_ == _MAX_ROUNDS - 1
+            if stuck or not measurement.judgement.more_draws_could_decide:
+                break
+            self.posterior = refine(posterior, self.target, self.rng, self.options.progress_bar)
+        return draws, weights, measurement
+
+    def reports(self, subjects: Sequence[Subject]) -> list[Report]:
+        """One report for each subject, all sharing the final reference."""
+        measured = [(self._measure(subject), self.posterior) for subject in subjects]
+        measured = [
+            result if posterior is self.posterior else self._measure(subject)
+            for subject, (result, posterior) in zip(subjects, measured, strict=True)
+        ]
+        reference = self._reference(measured[-1][2])
+        return [self._report(s, *m, reference) for s, m in zip(subjects, measured, strict=True)]
+
+    def _reference(self, measurement: Measurement) -> Reference:
+        posterior = self.posterior
+        if self._given is not None and self._given._posterior is posterior:
+            return self._given
+        relabelled = posterior.sampler.partition.symmetry is not None
+        values = self._quantities(posterior.values) if relabelled else measurement.reference_values
+        return as_reference(posterior, self._quantities, values)
+
+    def _report(
+        self,
+        subject: Subject,
+        draws: GuideDraws,
+        weights: np.ndarray,
+        measurement: Measurement,
+        reference: Reference,
+    ) -> Report:
+        posterior, judgement, labels = self.posterior, measurement.judgement, self._quantities.labels
+        explanation = explain(subject, self.rng, draws, weights, posterior, self.options.progress_bar)
+        evidence = Evidence(
+            judgement,
+            measurement.rows,
+            measurement.modes,
+            measurement.axes,
+            explanation.kl,
+            reference.problems,
+            self.target.dim,
+            subject.divergence,
+            explanation.is_mean_field,
+            is_point_mass=bool((measurement.rows["guide_sd"] == 0).all()),
+        )
+        mass, mass_se = missed_mass(measurement.modes)
+        report = Report(
+            verdict=judgement.verdict,
+            findings=(*find(evidence), *self._notes()),
+            checks=judgement.table(),
+            variance=public_rows(measurement.rows, judgement),
+            modes=measurement.modes,
+            captured_mode=captured_mode(measurement.modes),
+            missed_mass=mass,
+            missed_mass_se=mass_se,
+            worst_direction=measurement.worst_direction,
+            elbo=explanation.elbo.value,
+            elbo_se=explanation.elbo.se,
+            khat=explanation.khat,
+            kl=explanation.kl,
+            unavailable=explanation.unavailable,
+            reference=reference,
+            tolerances=self._tolerances,
+            guide_name=subject.name,
+            up_to_relabelling=posterior.copies > 1,
+            _samples={
+                "guide": by_chain(measurement.guide_values),
+                "reference": by_chain(measurement.reference_values),
+            },
+            _coords=labels.coords,
+            _dims=labels.dims,
+            _subject=(subject.sampler.flat.guide, subject.params, self.options),
+        )
+        return _as_improper(report) if posterior.improper else report
+
+    def _notes(self) -> Iterator[Finding]:
+        posterior = self.posterior
+        if symmetry := posterior.sampler.partition.symmetry:
+            sites = ", ".join(symmetry.sites)
+            message = (
+                f"Components of {sites} overlap, stand empty or switch labels within a chain, so "
+                "their rows are inconclusive. Use fewer components, or audit label-free "
+                "quantities with derived= and var_names=."
+                if posterior.labels_switch
+                else f"The {symmetry.copies:,} relabellings of {sites} are folded into one, and "
+                "draws are compared in the guide's labelling. Covering only one does no harm."
+            )
+            yield Finding("label_switching", message)
+        if reason := posterior.user_draws_rejected:
+            message = f"Your run was replaced by a new reference, because {reason}."
+            yield Finding("reference_corrected", message)
+        for name, kept in self._quantities.sampled.items():
+            message = f"{name} is too large to check whole; its rows are {len(kept):,} evenly spaced entries."
+            yield Finding("rows_sampled", message)
+
+
+def _as_improper(report: Report) -> Report:
+    """No guide can match a posterior that does not exist, and the reference's draws mean nothing."""
+    problem = report.reference.problems[0]
+    unknown = report.variance.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])
+    variance = report.variance.assign(**dict.fromkeys(unknown, np.nan))
+    inconclusive = str(Verdict.INCONCLUSIVE)
+    return replace(
+        report,
+        verdict=Verdict.UNRELIABLE,
+        findings=(
+            Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
+            Finding("reference_unreliable", "An improper posterior has no moments to compare."),
+        ),
+        variance=variance.assign(verdict=inconclusive),
+        checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
+    )

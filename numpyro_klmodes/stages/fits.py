@@ -1,0 +1,110 @@
+"""From a guide, class or factory to a `Fit`."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpyro.infer.autoguide import AutoGuide
+
+from ..adapters.guide import FlatGuide
+from ..adapters.inputs import check_count
+from ..adapters.model import FlatModel
+from ..fitting.solutions import Fitter, Solution, default_loss
+from ..posterior.target import Target
+from ..render.arviz import Labels
+from ..results.fit import Fit
+from .subject import mark_divergence
+
+MAX_STARTS = 1024
+_GAUSSIAN_STARTS, _OTHER_STARTS = 32, 8
+
+
+def check_fit_options(init: Mapping | None, num_starts: int | None, divergence: Any) -> None:
+    if num_starts is not None:
+        check_count("num_starts", num_starts)
+        if num_starts > MAX_STARTS:
+            raise ValueError(f"num_starts is {num_starts:,}; the limit is {MAX_STARTS:,}.")
+        if init is not None and num_starts > 1:
+            raise ValueError("init gives one start, so leave num_starts out.")
+    known = divergence in ("reverse", "forward", "ep") if isinstance(divergence, str) else False
+    if not known and (isinstance(divergence, type) or not hasattr(divergence, "loss")):
+        raise ValueError(
+            "divergence must be 'reverse', 'forward', 'ep' or a NumPyro loss such as "
+            f"RenyiELBO(0.5, 128), not {divergence!r}."
+        )
+
+
+def built_guide(guide: Any, model: FlatModel) -> tuple[FlatGuide, bool]:
+    """The guide, made from the model if it is a class or a factory, and whether it was."""
+    made = _is_factory(guide, model)
+    instance = guide(model.continuous) if made else guide
+    if made and isinstance(instance, AutoGuide):
+        instance._forward_mode_differentiation |= model.forward_mode
+    return FlatGuide(instance, model), made
+
+
+def _is_factory(guide: Any, model: FlatModel) -> bool:
+    if isinstance(getattr(guide, "func", guide), type):
+        return True
+    if isinstance(guide, AutoGuide) or not callable(guide):
+        return False
+    # A guide function and a factory can both take one argument: only a factory returns a guide.
+    try:
+        inspect.signature(guide).bind(model.model)
+        return callable(guide(model.continuous))
+    except Exception:
+        return False
+
+
+def fit_by_svi(
+    fitter: Fitter,
+    *,
+    init: Mapping | None,
+    num_starts: int | None,
+    loss: Any,
+    fold: bool,
+    keep_own_start: bool,
+) -> list[Solution]:
+    """`loss` is None for the ELBO."""
+    target = fitter.target
+    target.start_compiling("gradient_program", "prior_program", "constrain_program")
+    gaussian = loss is None and fitter.is_gaussian()
+    default = _GAUSSIAN_STARTS if gaussian else _OTHER_STARTS
+    count = 1 if init is not None else num_starts or default
+    runner = fitter.runner(default_loss(target, gaussian) if loss is None else loss, count)
+    z, symmetry = fitter.starts(count, init, fold)
+    if gaussian:
+        return fitter.gaussian_solutions(runner, z, keep_own_start, symmetry)
+    return fitter.svi_solutions(runner, fitter.params_at(z, keep_own_start), symmetry, loss is None)
+
+
+def as_fit(flat: FlatGuide, target: Target, solutions: list[Solution], divergence: str) -> Fit:
+    labels = Labels(None, None)
+    for name, site in target.model.latents.items():
+        labels.add(name, site.shape)
+    means = {n: np.array([s.means[n] for s in solutions]) for n in target.model.latents}
+    scalars = np.hstack([value.reshape(len(solutions), -1) for value in means.values()])
+    summary = pd.DataFrame(
+        [(s.elbo.value, s.elbo.se, s.starts, s.converged) for s in solutions],
+        columns=["elbo", "elbo_se", "starts", "converged"],
+    )
+    optima = pd.concat([summary, pd.DataFrame(scalars, columns=labels.of_all(means))], axis=1)
+    optima = optima.rename_axis("optimum")
+    fits = tuple(
+        Fit(
+            flat.guide,
+            flat.in_user_precision(solution.params),
+            solution.elbo.value,
+            solution.elbo.se,
+            solution.losses,
+            solution.converged,
+            optima.iloc[[index]],
+            divergence,
+        )
+        for index, solution in enumerate(solutions)
+    )
+    mark_divergence(flat.guide, divergence, [fit.params for fit in fits])
+    return replace(fits[0], optima=optima, _solutions=fits)

@@ -1,0 +1,138 @@
+"""One round of measurement: a guide's draws against the reference's, through every check."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from ..diagnostics import directions
+from ..diagnostics.directions import Side
+from ..diagnostics.marginals import Design, compare_sites
+from ..diagnostics.modes import missed_mass, with_guide_mass
+from ..diagnostics.verdict import Check, Judgement, ratio_check, row_checks, share_check
+from ..fitting.draws import GuideDraws
+from ..posterior.estimate import Posterior
+from ..results.verdicts import Tolerances
+from .quantities import Quantities
+from .reference import mode_table
+
+_MIN_USABLE_DRAWS = 200
+_MODE_CONTRAST = 0.2  # posterior sds by which modes must differ in a row to matter to it
+
+
+@dataclass(frozen=True)
+class Measurement:
+    judgement: Judgement
+    rows: pd.DataFrame
+    modes: pd.DataFrame
+    axes: pd.DataFrame
+    worst_direction: pd.Series
+    guide_values: dict[str, np.ndarray]
+    reference_values: dict[str, np.ndarray]
+
+
+def measure(
+    draws: GuideDraws,
+    zero_density: float,
+    posterior: Posterior,
+    quantities: Quantities,
+    tolerances: Tolerances,
+    doubted: bool,
+) -> Measurement:
+    guide_labels, (guide_z, guide_latents), (z, latents) = _in_guide_labelling(draws, posterior)
+    guide = Side(guide_z, Design(True, guide_labels))
+    reference = Side(z, Design(False, posterior.labels, posterior.masses.log_z_se))
+    guide_values, reference_values = quantities(guide_latents), quantities(latents)
+    rows = compare_sites(guide_values, reference_values, guide.design, reference.design)
+    rows.index = pd.Index(quantities.labels.of_all(guide_values))
+    excused = _depends_on_labelling(posterior, quantities) if posterior.labels_switch else False
+    checks = row_checks(rows, tolerances, doubted=doubted, excused=excused)
+    checks["outside_support"] = _support_check(draws, zero_density, tolerances)
+
+    modes, axes = with_guide_mass(mode_table(posterior), guide_labels), pd.DataFrame()
+    modes_matter = not quantities.restricted or rows["mode_contrast"].max() > _MODE_CONTRAST
+    if modes_matter:
+        mass, limit = missed_mass(modes), tolerances.missed_mass
+        checks["missed_mass"] = share_check(*mass, limit, "all modes", doubted=doubted)
+
+    worst = pd.Series(dtype=float)
+    chosen, usable = quantities.coordinates(), guide_labels >= 0
+    if len(chosen) and usable.sum() >= _MIN_USABLE_DRAWS:
+        names = quantities.coordinate_labels()
+        rows = rows.join(_mean_field_columns(reference, modes, names))
+        guide = guide if usable.all() else guide.subset(usable)
+        if quantities.restricted:
+            guide, reference = (replace(side, z=side.z[:, chosen]) for side in (guide, reference))
+        joint, weights = directions.worst_directions(guide, reference)
+        loadings = [pd.Series(row, names[chosen]) for row in weights]
+        joint.index = pd.Index(list(map(_describe, loadings, joint["mode"])))
+        blurred = doubted or bool(np.any(excused))
+        checks["joint_sd_ratio"] = ratio_check(joint, tolerances.joint_sd_ratio, doubted=blurred)
+        worst = _largest_first(loadings[checks["joint_sd_ratio"].severity.argmax()])
+        axes = directions.mode_axes(guide, reference) if modes_matter else axes
+        if not axes.empty:
+            where = [f"modes {a} and {b}" for a, b in zip(axes["first"], axes["second"], strict=True)]
+            distance = axes["kolmogorov"], axes["kolmogorov_se"], tolerances.kolmogorov
+            checks["between_modes"] = share_check(*distance, where, doubted=blurred)
+    return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
+
+
+def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.ndarray, tuple, tuple]:
+    """The guide's modes; then (z, values) of both sides, with components in the guide's order."""
+    labels, aligned, orders = posterior.assign(draws.z)
+    symmetry = posterior.sampler.partition.symmetry
+    if symmetry is None:
+        return labels, (draws.z, draws.values), (posterior.z, posterior.values)
+    distinct, counts = np.unique(orders, axis=0, return_counts=True)
+    back = np.argsort(distinct[counts.argmax()])
+
+    def restored(z: np.ndarray, values: dict) -> tuple[np.ndarray, dict]:
+        backs = np.tile(back, (len(z), 1))
+        return symmetry.apply(z, backs), symmetry.relabel(values, backs)
+
+    guide = restored(aligned, symmetry.relabel(draws.values, orders))
+    labels = np.where(np.isfinite(guide[0]).all(axis=1), labels, -1)
+    return labels, guide, restored(posterior.z, posterior.values)
+
+
+def _depends_on_labelling(posterior: Posterior, quantities: Quantities) -> np.ndarray:
+    symmetry = posterior.sampler.partition.symmetry
+    assert symmetry is not None
+    latents = {name: value[:8] for name, value in posterior.values.items()}
+    cycle = np.tile(np.roll(np.arange(symmetry.num_components), 1), (8, 1))
+    before, after = quantities(latents), quantities(symmetry.relabel(latents, cycle))
+    same = [np.isclose(before[n], after[n], atol=0, equal_nan=True).all(axis=0).ravel() for n in before]
+    return ~np.concatenate(same)
+
+
+def _support_check(draws: GuideDraws, zero_density: float, tolerances: Tolerances) -> Check:
+    outside = np.isnan(draws.z).any(axis=1).mean()
+    share = max(outside, zero_density)
+    site = max(draws.outside, key=draws.outside.__getitem__)
+    where = "any site" if not share else site if outside else "the likelihood or a factor"
+    error = np.sqrt(share * (1 - share) / len(draws.z))
+    return share_check(share, error, tolerances.outside_support, where)
+
+
+def _mean_field_columns(reference: Side, modes: pd.DataFrame, names: np.ndarray) -> pd.DataFrame:
+    """What a factorised Gaussian would lose in the mode where the guide is, and to whom."""
+    theory = directions.mean_field_theory(reference.in_mode(int(modes["guide_mass"].argmax())).z)
+    if theory is None or len(names) < 2:
+        return pd.DataFrame()
+    ratio, partner, correlation = theory
+    columns = {"mean_field_sd_ratio": ratio, "correlated_with": names[partner]}
+    table = pd.DataFrame({**columns, "correlation": correlation}, index=names)
+    return table[~table.index.duplicated(keep=False)]
+
+
+def _largest_first(loadings: pd.Series) -> pd.Series:
+    ordered = loadings.iloc[np.argsort(-loadings.abs().to_numpy())]
+    return ordered * np.sign(ordered.iloc[0])
+
+
+def _describe(loadings: pd.Series, mode: int) -> str:
+    ordered = _largest_first(loadings)
+    notable = ordered[ordered.abs() > 0.25 * ordered.iloc[0]]
+    terms = " ".join(f"{weight:+.2f} {name}" for name, weight in notable.head(3).items())
+    more = f" and {len(notable) - 3} more" if len(notable) > 3 else ""
+    return f"{terms.lstrip('+')}{more}{f' in mode {mode}' if mode >= 0 else ''}"

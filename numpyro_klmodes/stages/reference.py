@@ -1,0 +1,144 @@
+"""From whatever the user gives as a reference to a posterior, and from that to a `Reference`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..adapters.draws import read_draws
+from ..posterior.estimate import Budget, Posterior, estimate_posterior
+from ..posterior.target import Target
+from ..results.reference import Reference
+from .quantities import Quantities, by_chain
+
+_HINTS = 8
+
+
+def start_compiling(target: Target) -> None:
+    """In the order of use, with NUTS early because it takes longest."""
+    target.start_compiling(
+        "gradient_program", "nuts", "prior_program", "point_program", "constrain_program"
+    )
+
+
+def spaced(z: np.ndarray, count: int = _HINTS) -> np.ndarray:
+    finite = z[np.isfinite(z).all(axis=1)]
+    return finite[:: max(len(finite) // count, 1)][:count]
+
+
+class ReferenceSource:
+    """Checks the `reference` argument at once, and builds the posterior when asked."""
+
+    def __init__(self, given: Any, target: Target, *, fold: bool, progress_bar: bool) -> None:
+        self._target, self._fold, self._progress_bar = target, fold, progress_bar
+        self._stored: Posterior | None = None
+        self._user_values, self._user_diverged = None, False
+        if isinstance(given, Reference):
+            self._stored = given._posterior
+            _check_same_density(given._posterior, target)
+            return
+        if not isinstance(given, str):
+            draws = read_draws(given, "reference")
+            shapes = {name: site.shape for name, site in target.model.latents.items()}
+            self._user_values = draws.matching(shapes, "reference")
+            self._user_diverged = draws.diverged
+        elif given != "nuts":
+            raise ValueError(f"reference must be 'nuts', a Reference or draws, not {given!r}.")
+        start_compiling(target)
+
+    def posterior(self, rng: np.random.Generator, guide_draws: list[np.ndarray]) -> Posterior:
+        """The guides' draws seed the mode search, so that no mode they cover is missed."""
+        target, budget = self._target, Budget()
+        hints = [spaced(z, max(_HINTS // len(guide_draws), 2)) for z in guide_draws]
+        if self._stored is not None:
+            if not any(_shows_new_mode(self._stored, target, z) for z in guide_draws):
+                return self._stored
+            budget = self._stored.budget
+            hints.append(spaced(self._stored.z))
+        user_z = None if self._user_values is None else target.unconstrain(self._user_values)
+        posterior = estimate_posterior(
+            target,
+            rng,
+            budget,
+            hints=np.concatenate(hints if user_z is None else [*hints, spaced(user_z, 2 * _HINTS)]),
+            user_draws=None if self._user_diverged else user_z,
+            fold=self._fold,
+            progress_bar=self._progress_bar,
+        )
+        if self._user_diverged:
+            return replace(posterior, user_draws_rejected="it has divergent transitions")
+        return posterior
+
+
+def _check_same_density(stored: Posterior, target: Target) -> None:
+    ours, theirs = (
+        {name: site.free_shape for name, site in t.model.latents.items()}
+        for t in (target, stored.target)
+    )
+    if list(ours.items()) != list(theirs.items()):
+        raise ValueError(f"reference has the latent sites {theirs}, but the model has {ours}.")
+    picks = np.linspace(0, len(stored.z) - 1, 8).astype(int)
+    slack = 10 * np.finfo(np.float32).eps  # data may have passed through float32
+    if not np.allclose(target.log_density(stored.z[picks]), stored.log_p[picks], slack, 1e-3):
+        raise ValueError(
+            "reference was made for another model, other data or other values of the model's "
+            "own params: its log density differs. Leave it out to have a new one made."
+        )
+
+
+def _shows_new_mode(stored: Posterior, target: Target, z: np.ndarray) -> bool:
+    """Whether guide draws are as dense as the reference's, yet where it has none."""
+    assignment = stored.assign(spaced(z, 64))
+    dense = target.log_density(assignment.z) > np.median(stored.log_p) - 5 if len(assignment.z) else []
+    for mode in np.unique(assignment.labels[dense]):
+        shape = stored.sampler.partition.shapes[stored.order[mode]].gaussian
+        reach = shape.distance2(stored.z[stored.labels == mode][:2000]).max(initial=4.0 * shape.dim)
+        far = shape.distance2(assignment.z[dense & (assignment.labels == mode)]) > 2 * reach
+        if far.sum() > 3:
+            return True
+    return False
+
+
+def mode_table(posterior: Posterior) -> pd.DataFrame:
+    masses = posterior.masses
+    columns = {"posterior_mass": masses.shares, "posterior_mass_se": masses.share_se}
+    return pd.DataFrame({**columns, "copies": posterior.copies}).rename_axis("mode")
+
+
+def as_reference(
+    posterior: Posterior, quantities: Quantities, computed: Mapping[str, np.ndarray]
+) -> Reference:
+    """`computed` is what `quantities` gives for the posterior's draws."""
+    left_out = {*quantities.sampled, *quantities.derived_names}
+    samples = {**posterior.values, **{n: v for n, v in computed.items() if n not in left_out}}
+    by_mode = [_draws_of_mode(posterior, quantities, samples, m) for m in range(len(posterior.order))]
+    log_evidence, log_evidence_se = posterior.log_evidence()
+    return Reference(
+        samples=by_chain(samples),
+        modes=mode_table(posterior),
+        mode_means={n: np.array([draws[n].mean(axis=0) for draws in by_mode]) for n in samples},
+        log_evidence=log_evidence,
+        log_evidence_se=log_evidence_se,
+        problems=posterior.problems(),
+        ess=posterior.ess,
+        num_starts=posterior.sampler.modes.num_starts,
+        method="nuts",
+        coords=quantities.labels.coords,
+        dims=quantities.labels.dims,
+        _posterior=posterior,
+    )
+
+
+def _draws_of_mode(
+    posterior: Posterior, quantities: Quantities, samples: dict[str, np.ndarray], mode: int
+) -> dict[str, np.ndarray]:
+    """A light mode has more draws than its share of the pooled ones."""
+    members = posterior.labels == mode
+    if members.all():
+        return samples
+    if members.sum() >= 1000:
+        return {name: value[members] for name, value in samples.items()}
+    values = posterior.target.constrain(posterior.sampler.draws_in(posterior.order[mode])[0])
+    return {**values, **quantities(values)}
