@@ -7,10 +7,9 @@ from numpyro.infer.autoguide import AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .fitting.solutions import Fitter
 from .posterior.target import Target
 from .results.fit import Fit
-from .stages.fits import as_fit, built_guide, check_fit_options, fit_by_svi
+from .stages.fits import check_fit_options, fit_guide
 
 
 def fit(
@@ -39,19 +38,20 @@ def fit(
         One start, as constrained values by site.
     num_starts
         By default 32 for a Gaussian autoguide and 8 for any other guide.
+    divergence
+        "reverse" maximises the ELBO. "forward" maximises log q over a NUTS reference. "ep" is
+        expectation propagation, for Gaussian autoguides. A NumPyro loss is used as it is.
     """
     rng = generator_from(rng_key)
     check_fit_options(init, num_starts, divergence)
     target = Target(FlatModel(model, model_args, model_kwargs))
-    target.start_compiling("gradient_program", "prior_program", "constrain_program")
-    flat, made = built_guide(guide, target.model)
-    loss = None if isinstance(divergence, str) else divergence
-    solutions = fit_by_svi(
-        Fitter(flat, target, rng, progress_bar),
+    return fit_guide(
+        guide,
+        target,
+        rng,
         init=init,
         num_starts=num_starts,
-        loss=loss,
+        divergence=divergence,
         fold=fold_relabellings,
-        keep_own_start=True,
-    )
-    return as_fit(flat, target, solutions, divergence if loss is None else type(loss).__name__)
+        progress_bar=progress_bar,
+    )[0]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ class RawDraws:
     sites: dict[str, np.ndarray]
     has_chains: bool | None  # None where the container does not say
     diverged: bool = False
+    coords: dict[str, Any] = field(default_factory=dict)
+    dims: dict[str, list[str]] = field(default_factory=dict)
 
     def _layouts(self) -> list[int]:
         """The possible numbers of leading draw axes, likeliest first."""
@@ -80,7 +82,10 @@ def read_draws(source: Any, argument: str) -> RawDraws:
     if hasattr(source, "data_vars") and "draw" in source.dims:
         lead = [dim for dim in ("chain", "draw") if dim in source.dims]
         sites = {str(n): v.transpose(*lead, ...).values for n, v in source.data_vars.items()}
-        return RawDraws(sites, len(lead) == 2, "diverging" in stats and bool(stats["diverging"].any()))
+        diverged = "diverging" in stats and bool(stats["diverging"].any())
+        dims = {str(n): [d for d in v.dims if d not in lead] for n, v in source.data_vars.items()}
+        coords = {dim: source[dim].values for dim in source.dims if dim not in lead}
+        return RawDraws(sites, len(lead) == 2, diverged, coords, dims)
     if isinstance(source, Mapping) and source and not hasattr(source, "data_vars"):
         return RawDraws({name: np.asarray(value) for name, value in source.items()}, None)
     raise TypeError(

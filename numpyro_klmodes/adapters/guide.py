@@ -37,16 +37,12 @@ def checked_params(params: Any) -> dict[str, Any]:
             f"{type(params).__name__}. The order of arguments is rng_key, model, guide, params."
         )
     for name, value in params.items():
-        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(value) if _is_float(leaf)):
+        if any(np.isnan(leaf).any() for leaf in jax.tree.leaves(value) if inputs.is_float(leaf)):
             raise ValueError(
                 f"params[{name!r}] holds NaN, so SVI diverged. Lower the step size, pass "
                 "stable_update=True to svi.run, or refit with klm.fit."
             )
     return dict(params)
-
-
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
 
 
 def parts_of(guide: Any) -> Iterator[Any]:
@@ -109,9 +105,9 @@ class FlatGuide:
                 "arguments is rng_key, model, guide, params."
             )
         self.guide, self.model = _detached(guide), model
-        # Eagerly and in the user's precision, as SVI does: an autoguide keeps what it first sees.
+        # Eagerly, as SVI does: an autoguide keeps what it first sees.
         seeded = handlers.seed(self.guide, 0)
-        trace = handlers.trace(seeded).get_trace(*model.user_args, **model.user_kwargs)
+        trace = handlers.trace(seeded).get_trace(*model.args, **model.kwargs)
         self.initial_params = {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
         self._constraints = {
@@ -191,12 +187,12 @@ class FlatGuide:
     def traced_params(self, params: Mapping) -> dict[str, Any]:
         """Parameters as arguments for `draw`, with the same types whoever made them."""
         state = {name: params[name] for name in self._state_names if name in params}
-        return inputs.snapshot({**state, **self.own_params(params)}, widen=self.model.x64)
+        return inputs.as_float64({**state, **self.own_params(params)})
 
     def in_user_precision(self, params: Mapping) -> dict[str, Any]:
         dtype = jnp.result_type(float)
         return jax.tree.map(
-            lambda leaf: jax.device_put(np.asarray(leaf, dtype)) if _is_float(leaf) else leaf,
+            lambda leaf: jax.device_put(np.asarray(leaf, dtype)) if inputs.is_float(leaf) else leaf,
             dict(params),
         )
 
@@ -212,7 +208,9 @@ class FlatGuide:
 
     def draw(self, key: jax.Array, params: Mapping) -> Draw:
         guide = exact_density(handlers.seed(_laplace_posteriors(self.guide, params), key))
-        log_q, trace = log_density(guide, self.model.args, self.model.kwargs, {**self.model.fixed, **params})
+        log_q, trace = log_density(
+            guide, self.model.args, self.model.kwargs, {**self.model.fixed, **params}
+        )
         values = {}
         for name, site in self.model.latents.items():
             if jnp.shape(trace[name]["value"]) != site.shape:

@@ -62,18 +62,18 @@ def as_jax_arrays(tree: Any) -> Any:
     return _map_leaves(convert, tree)
 
 
-def snapshot(tree: Any, *, widen: bool) -> Any:
-    """Copy the arrays, which the user may later overwrite, and widen float32 if asked."""
+def snapshot(tree: Any) -> Any:
+    """Copy the mutable arrays, which the user may overwrite while a result still needs them."""
+    mutable = np.ndarray | pd.Series | pd.DataFrame | list
+    return _map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, mutable) else leaf, tree)
 
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | jax.Array):
-            return leaf.copy() if isinstance(leaf, pd.Series | pd.DataFrame) else leaf
-        dtype = np.float64 if widen and leaf.dtype == np.float32 else leaf.dtype
-        if isinstance(leaf, np.ndarray):
-            return leaf.astype(dtype)
-        return leaf if dtype == leaf.dtype else jax.device_put(np.asarray(leaf, dtype))
 
-    return _map_leaves(convert, tree)
+def is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+
+
+def as_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.array(leaf, float) if is_float(leaf) else leaf, tree)
 
 
 def _map_leaves(function: Any, tree: Any) -> Any:

@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -38,49 +38,54 @@ class Latent(Site):
     is_probability: bool
 
 
-class FlatModel:
-    """Pure JAX functions of one model and its data. Trace them under `jax.enable_x64(self.x64)`.
+def _stored_value(fixed: Mapping, site: dict) -> Any:
+    return fixed.get(site["name"]) if site["type"] in ("param", "mutable") else None
 
-    `fixed` holds values for the model's own `numpyro.param` and mutable sites.
+
+class FlatModel:
+    """Pure JAX functions of one model and its data.
+
+    `fixed` holds values for the model's own `numpyro.param` and mutable sites; `frozen` hides
+    those sites from SVI as well.
     """
 
     def __init__(
-        self, model: Callable, model_args: Any, model_kwargs: Any, fixed: Mapping | None = None
+        self,
+        model: Callable,
+        model_args: Any,
+        model_kwargs: Any,
+        fixed: Mapping | None = None,
+        *,
+        frozen: bool = False,
     ) -> None:
         if not callable(model) or isinstance(model, AutoGuide):
             raise TypeError(
                 f"model must be a NumPyro model, not a {type(model).__name__}. "
                 "The order of arguments is rng_key, model, guide, params."
             )
+        if frozen:
+            with_values = handlers.substitute(
+                model, substitute_fn=partial(_stored_value, fixed or {})
+            )
+            model = handlers.block(with_values, hide_fn=lambda site: site["type"] == "param")
         self.model = model
         given = inputs.checked_arguments(model_args, model_kwargs)
-        errors = []
-        # Double precision resolves narrow posteriors, but a model with float32 constants in a
-        # loop's carry cannot run in it. Data is converted only if it does not work as it is.
-        for x64 in dict.fromkeys([True, bool(jax.config.jax_enable_x64)]):
-            for convert in (lambda tree: tree, inputs.as_jax_arrays):
-                try:
-                    with jax.enable_x64(x64):
-                        self._read(inputs.snapshot(convert(given), widen=x64), fixed or {}, x64)
-                except Exception as error:
-                    errors.append(error)
-                else:
-                    self.user_args, self.user_kwargs = convert(given)
-                    return
-        raise errors[-2]
+        try:
+            self._read(inputs.snapshot(given), fixed or {})
+        except (TypeError, AttributeError, IndexError):
+            # Only now, since a model may well expect a DataFrame or a list.
+            self._read(inputs.as_jax_arrays(given), fixed or {})
 
     def __reduce__(self) -> tuple:
-        return FlatModel, (self.model, self.user_args, self.user_kwargs, self.fixed)
+        return FlatModel, (self.model, self.args, self.kwargs, self.fixed)
 
-    def _read(self, arguments: tuple[tuple, dict], fixed: Mapping, x64: bool) -> None:
+    def _read(self, arguments: tuple[tuple, dict], fixed: Mapping) -> None:
         self.args, self.kwargs = arguments
-        self.x64 = x64
         self.latents: dict[str, Latent] = {}
         self.deterministic: dict[str, Site] = {}
         self.summed_out: list[str] = []
         self.dim = self._plate_nesting = 0
         self.fixed: dict[str, Any] = {}
-        fixed = inputs.snapshot(dict(fixed), widen=x64)
         read_sites = jax.jit(lambda: self._read_sites(fixed))
         if read_sites.eval_shape():
             self.fixed = read_sites()
@@ -100,9 +105,8 @@ class FlatModel:
 
     def _read_sites(self, fixed: Mapping) -> dict:
         def stored_or_feasible(site: dict) -> Any:
-            if site["type"] in ("param", "mutable"):
-                return fixed.get(site["name"])
-            return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
+            unset = is_latent(site) and site["value"] is None
+            return init_to_uniform(site) if unset else _stored_value(fixed, site)
 
         model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=stored_or_feasible)
         trace = handlers.trace(exact_density(model)).get_trace(*self.args, **self.kwargs)
@@ -147,7 +151,9 @@ class FlatModel:
             return {name: values[name] for name in self.deterministic}
 
         sources = eval_provenance(compute, z=self.example, key=np.zeros(2, np.uint32))
-        self.deterministic = {n: s for n, s in self.deterministic.items() if "key" not in sources[n]}
+        self.deterministic = {
+            n: s for n, s in self.deterministic.items() if "key" not in sources[n]
+        }
 
     def _differentiate(self) -> None:
         # Jitted once, so that every kernel built on these reuses one trace of the model.
@@ -249,3 +255,9 @@ class FlatModel:
             model, self.args, self.kwargs, self.constrain(z), sum_log_prob=False
         )
         return log_probs, {name: trace[name]["value"] for name in log_probs}
+
+    def pointwise_log_likelihood(self, z: jax.Array) -> jax.Array:
+        """One term for each observation."""
+        log_probs = self.site_log_probs(z)[0]
+        terms = [jnp.ravel(term) for name, term in log_probs.items() if name not in self.latents]
+        return jnp.concatenate([jnp.zeros(0), *terms])

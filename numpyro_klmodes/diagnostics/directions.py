@@ -47,7 +47,9 @@ def _spread(z: np.ndarray) -> np.ndarray:
 
 def _extreme_directions(guide_z: np.ndarray, reference_z: np.ndarray) -> np.ndarray:
     """The two directions in which the guide is narrowest and widest, for standardised draws."""
-    q, p = (tame_outliers(z - np.median(z[:: max(len(z) // 500, 1)], 0)) for z in (guide_z, reference_z))
+    q, p = (
+        tame_outliers(z - np.median(z[:: max(len(z) // 500, 1)], 0)) for z in (guide_z, reference_z)
+    )
     q, p = (q - q.mean(axis=0)) / np.sqrt(len(q)), (p - p.mean(axis=0)) / np.sqrt(len(p))
     dim = q.shape[1]
     if dim > DENSE_LIMIT:
@@ -90,7 +92,10 @@ def mode_axes(guide: Side, reference: Side) -> pd.DataFrame:
     shares = reference.shares
     known = np.flatnonzero(shares * len(reference.z) >= 20)
     guide_shares = np.bincount(guide.design.labels, minlength=len(shares))  # type: ignore[arg-type]
-    main = {*known[:4], *(m for m in np.argsort(-guide_shares)[:4] if m in known and guide_shares[m])}
+    main = {
+        *known[:4],
+        *(m for m in np.argsort(-guide_shares)[:4] if m in known and guide_shares[m]),
+    }
     tables = []
     for first, second in itertools.combinations(sorted(main), 2):
         a, b = reference.in_mode(first).z, reference.in_mode(second).z

@@ -64,7 +64,9 @@ def _remedy(evidence: Evidence) -> str:
     causes = {name: value for name, value in evidence.kl.causes.items() if name in _REMEDIES}
     if evidence.divergence != "reverse":
         causes.pop("optimization", None)
-    if not causes or ("optimization" not in causes and max(causes, key=causes.__getitem__) == "shape"):
+    if not causes or (
+        "optimization" not in causes and max(causes, key=causes.__getitem__) == "shape"
+    ):
         return "klm.repair looks for the simplest guide that passes."
     return _REMEDIES[max(causes, key=causes.__getitem__)]
 
@@ -126,7 +128,9 @@ def _convergence(evidence: Evidence) -> Iterator[Finding]:
         return
     noticeable = min(0.1 * (kl.total or 0), 0.5 + 0.02 * evidence.dim)
     error = (kl.errors or {})["optimization"]
-    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and gain > max(0.015 + 3 * error, noticeable):
+    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and gain > max(
+        0.015 + 3 * error, noticeable
+    ):
         yield Finding(
             "not_converged",
             f"SVI stopped {gain:,.2f} nats of ELBO short of this guide's own optimum. "
@@ -158,7 +162,9 @@ def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
     yield from _joint(evidence, remedy)
     if (misshapen := _failed(evidence, "kolmogorov") & ~spread & ~shifted).any():
         severity, row, more = worst("kolmogorov", misshapen)
-        what = f"{row.name} has about the right mean and sd, but its distribution function is off by"
+        what = (
+            f"{row.name} has about the right mean and sd, but its distribution function is off by"
+        )
         yield severity, Finding("wrong_shape", f"{what} {row['kolmogorov']:.2f}{more}. {remedy}")
     elif _failed(evidence, "between_modes").any() and not _failed(evidence, "missed_mass").any():
         if _straddled(evidence) is None:
@@ -188,13 +194,19 @@ def _joint(evidence: Evidence, remedy: str) -> Iterator[tuple[float, Finding]]:
     if not failed.any() or (evidence.dim == 1 and judgement.failed["sd_ratio"].any()):
         return
     check = judgement.checks["joint_sd_ratio"]
-    for code, side in (("too_narrow_jointly", check.value < 0), ("too_wide_jointly", check.value > 0)):
+    for code, side in (
+        ("too_narrow_jointly", check.value < 0),
+        ("too_wide_jointly", check.value > 0),
+    ):
         if (failed & side).any():
             index = judgement.worst("joint_sd_ratio", failed & side)
             ratio = check.natural(check.value[index])
             message = f"Along {check.where[index]}, the sd is {ratio:.3g} times the posterior's."
             # Too wide only blurs a combination, so it ranks after anything too narrow.
-            yield check.severity[index] * (1 if ratio < 1 else 0.1), Finding(code, f"{message} {remedy}")
+            yield (
+                check.severity[index] * (1 if ratio < 1 else 0.1),
+                Finding(code, f"{message} {remedy}"),
+            )
 
 
 def _doubts(evidence: Evidence) -> Iterator[Finding]:
@@ -207,12 +219,16 @@ def _doubts(evidence: Evidence) -> Iterator[Finding]:
         )
     elif judgement.verdict is Verdict.INCONCLUSIVE:
         for name, check in judgement.checks.items():
-            if (undecided := ~judgement.passed[name] & ~np.asarray(check.excused | check.doubted)).any():
+            if (
+                undecided := ~judgement.passed[name] & ~np.asarray(check.excused | check.doubted)
+            ).any():
                 index = judgement.worst(name, undecided)
                 value = check.natural(check.value[index])
                 error = check.se[index] * (value if check.is_ratio else 1)
                 state = f"is {value:.3g} ± {error:.2g}, too near its limit to call"
-                state = state if np.isfinite(value + error) else "cannot be measured from these draws"
+                state = (
+                    state if np.isfinite(value + error) else "cannot be measured from these draws"
+                )
                 yield Finding(
                     "undecided",
                     f"{_CHECK_NAMES[name].capitalize()} {check.where[index]} {state}. Judge "

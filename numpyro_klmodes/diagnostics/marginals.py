@@ -79,7 +79,7 @@ class _Summary:
         return self.sorted[np.arange(len(self.sorted)), index]
 
     def quantile_se(self, level: float, wanted: np.ndarray) -> np.ndarray:
-        below = (self.rows[wanted] + self.mean[wanted, None] <= self.quantile(level)[wanted, None])
+        below = self.rows[wanted] + self.mean[wanted, None] <= self.quantile(level)[wanted, None]
         error = np.zeros(len(wanted))
         error[wanted] = self.design.error_of_mean(below.astype(float))[0]
         return (self.quantile(level + 2 * error) - self.quantile(level - 2 * error)) / 4
@@ -126,7 +126,9 @@ def compare_rows(
         rare &= q.constant != p.constant
         log_ratio_se[rare] = shift_se[rare] = np.inf
         fixed = p.constant & q.constant
-        same = np.abs(q.mean - p.mean) <= np.maximum(np.maximum(q.slack, p.slack), 1e-6 * np.abs(p.mean))
+        same = np.abs(q.mean - p.mean) <= np.maximum(
+            np.maximum(q.slack, p.slack), 1e-6 * np.abs(p.mean)
+        )
         ratio[fixed], log_ratio_se[fixed], distance[fixed] = 1, 0, ~same[fixed]
         shift[fixed], coverage[fixed] = np.where(same, 0, np.inf)[fixed], same[fixed]
         shift_se[p.constant & ~rare] = distance_se[fixed] = 0
@@ -188,7 +190,10 @@ def _distribution_gaps(q: _Summary, p: _Summary) -> tuple[np.ndarray, np.ndarray
     distance, coverage = np.empty((2, len(q.mean)))
     for row, (ours, theirs) in enumerate(zip(q.sorted, p.sorted, strict=True)):
         grid = np.concatenate([s[:: max(len(s) // _GRID, 1)] for s in (ours, theirs)])
-        gaps = ours.searchsorted(grid, "right") / q.count - theirs.searchsorted(grid, "right") / p.count
+        gaps = (
+            ours.searchsorted(grid, "right") / q.count
+            - theirs.searchsorted(grid, "right") / p.count
+        )
         distance[row] = np.abs(gaps).max()
         inside = theirs.searchsorted(q.high[row], "right") - theirs.searchsorted(q.low[row])
         coverage[row] = inside / p.count

@@ -27,7 +27,9 @@ class Check:
     @property
     def passed(self) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            inside = (self.value - 2 * self.se >= self.low) & (self.value + 2 * self.se <= self.high)
+            inside = (self.value - 2 * self.se >= self.low) & (
+                self.value + 2 * self.se <= self.high
+            )
         return inside & ~np.asarray(self.doubted) & ~np.asarray(self.excused)
 
     def failed(self, num_estimates: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from ..adapters.guide import Draw, FlatGuide
 from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
-from ..numerics.gaussian_fit import low_rank, low_rank_factors
+from ..numerics.low_rank import low_rank, low_rank_factors
 from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
 from ..posterior.target import Target
 
@@ -45,15 +45,24 @@ class GuideSampler:
     def draw(self, rng: np.random.Generator, params: Mapping, count: int) -> GuideDraws:
         drawn = self._program(random_keys(rng, count), self.flat.traced_params(params))
         names = self.target.model.latents
-        z = np.where(drawn.inside.all(axis=1, keepdims=True), np.asarray(drawn.z, float), np.nan)
+        z = np.where(drawn.inside.all(axis=1, keepdims=True), drawn.z, np.nan)
         outside = dict(zip(names, 1 - drawn.inside.mean(axis=0), strict=True))
-        return GuideDraws({n: drawn.values[n] for n in names}, z, drawn.log_q.astype(float), outside)
+        return GuideDraws({n: drawn.values[n] for n in names}, z, drawn.log_q, outside)
 
     @cached_property
     def layout(self) -> GaussianLayout | None:
         layout = GaussianLayout.of(self.flat)
         too_large = layout and layout.family != "diagonal" and self.target.dim > DENSE_LIMIT
         return None if too_large else layout
+
+    def shares_coordinates(self, rng: np.random.Generator) -> bool:
+        """Whether the guide is a Gaussian autoguide on the model's own unconstrained scale."""
+        if self.layout is None:
+            return False
+        # Wide, so that a support frozen at another latent's value shows.
+        probe = Gaussian(np.full(self.target.dim, 0.3), np.ones(self.target.dim))
+        params = {**self.flat.initial_params, **write_gaussian(self.layout, probe)}
+        return self.as_gaussian(params, self.draw(rng, params, 64)) is not None
 
     def as_gaussian(self, params: Mapping, draws: GuideDraws) -> Gaussian | None:
         """The guide as a Gaussian in the model's coordinates, if its own density agrees.
@@ -70,7 +79,7 @@ class GuideSampler:
         if gaussian is None:
             return None
         error = np.abs(gaussian.log_density(draws.z[:64]) - draws.log_q[:64])
-        return gaussian if np.median(error) < 10 * self.target.epsilon**0.25 else None
+        return gaussian if np.median(error) < 1e-3 + 1e-6 * self.target.dim else None
 
 
 def _mean_field_of(draws: GuideDraws) -> Gaussian | None:
@@ -92,11 +101,15 @@ def read_gaussian(layout: GaussianLayout, params: Mapping) -> Gaussian:
     return Gaussian(loc, scale) if factor is None else low_rank(loc, scale, factor)
 
 
-def write_gaussian(layout: GaussianLayout, gaussian: Gaussian) -> dict[str, Any]:
+def write_gaussian(
+    layout: GaussianLayout, gaussian: Gaussian, *, forward: bool = False
+) -> dict[str, Any]:
+    """Params of the family's member nearest to `gaussian`; a diagonal one keeps the marginals."""
     if layout.family == "diagonal":
         return layout.write(gaussian.loc, gaussian.sd)
     if layout.rank:
-        return layout.write(gaussian.loc, *low_rank_factors(gaussian.dense(), layout.rank))
+        factors = low_rank_factors(gaussian.dense(), layout.rank, forward=forward)
+        return layout.write(gaussian.loc, *factors)
     return layout.write(gaussian.loc, gaussian.dense().root)
 
 

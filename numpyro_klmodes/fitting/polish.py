@@ -101,7 +101,9 @@ def _coincide(a: Gaussian, b: Gaussian, frame: Gaussian) -> bool:
     return bool(apart < min(0.25 + a.dim / 50, 9) and np.abs(np.log(a.sd / b.sd)).mean() < 0.15)
 
 
-def _relabels(symmetry: Symmetry, gaussian: Gaussian, known: GaussianFit, noise: np.ndarray) -> bool:
+def _relabels(
+    symmetry: Symmetry, gaussian: Gaussian, known: GaussianFit, noise: np.ndarray
+) -> bool:
     # Loosely, since a simplex's coordinates treat its components unequally.
     z = gaussian.loc[None]
     aligned = symmetry.apply(z, symmetry.orders(z, symmetry.pivot(known.gaussian.colour(noise))))

@@ -1,7 +1,7 @@
 """Fit a guide by SVI from many starts, and sort the results into distinct optima."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from .draws import (
     write_gaussian,
 )
 from .polish import distinct_optima
-from .svi import WINDOW, CustomLoss, ManyStarts, Runs, elbo_loss, stacked
+from .svi import WINDOW, CustomLoss, ManyStarts, Runs, stacked
 
 MAX_STEPS = 30_000
 _SUMMARY_DRAWS = 2000
@@ -36,10 +36,10 @@ _SUMMARY_DRAWS = 2000
 class Solution:
     params: dict[str, Any]
     elbo: Estimate
-    losses: np.ndarray
-    converged: bool
-    starts: int
     means: dict[str, np.ndarray]
+    losses: np.ndarray = field(default_factory=lambda: np.empty(0))
+    converged: bool = True
+    starts: int = 1
 
 
 class Fitter:
@@ -52,17 +52,14 @@ class Fitter:
 
     def is_gaussian(self) -> bool:
         """Whether the Gaussian optimiser solves the same problem as SVI does."""
-        if self.sampler.layout is None or self.target.model.own_params:
-            return False
-        # Wide, so that a support frozen at another latent's value shows.
-        probe = Gaussian(np.full(self.target.dim, 0.3), np.ones(self.target.dim))
-        params = write_gaussian(self.sampler.layout, probe)
-        return self.sampler.as_gaussian(params, self.sampler.draw(self.rng, params, 64)) is not None
+        return not self.target.model.own_params and self.sampler.shares_coordinates(self.rng)
 
     def runner(self, loss: Any, count: int) -> ManyStarts:
         return ManyStarts(self.flat, self.target, lambda _: loss, self.initial, count)
 
-    def starts(self, count: int, init: Mapping | None, fold: bool) -> tuple[np.ndarray, Symmetry | None]:
+    def starts(
+        self, count: int, init: Mapping | None, fold: bool
+    ) -> tuple[np.ndarray, Symmetry | None]:
         """Start points, the densest first, and the relabellings to fold."""
         starts = Starts(self.target, self.rng)
         z, log_p = starts.usable(self.target.affordable(3e7, 2 * count, 32 * count))
@@ -71,14 +68,16 @@ class Fitter:
             return start_at(self.target, z[log_p.argmax()], init)[None], symmetry
         # The lowest are so far out that they would spend all their steps coming back.
         near = z[log_p >= np.quantile(log_p, 0.25)]
-        return np.concatenate([z[log_p.argmax()][None], np.resize(near, (count - 1, len(z.T)))]), symmetry
+        return np.concatenate(
+            [z[log_p.argmax()][None], np.resize(near, (count - 1, len(z.T)))]
+        ), symmetry
 
-    def params_at(self, z: np.ndarray, keep_own_start: bool) -> dict[str, Any]:
+    def params_at(self, z: np.ndarray) -> dict[str, Any]:
         params = stacked(self.initial, len(z))
         located = location_params(self.flat, z, self.target.constrain(z))
         moved = self._drag(params, z) if located is None else {**params, **located}
         moved = jax.tree.map(np.array, moved)
-        if keep_own_start and len(z) > 1:
+        if len(z) > 1:  # the last start is the guide's own, which the user may have chosen
             for new, own in zip(jax.tree.leaves(moved), jax.tree.leaves(params), strict=True):
                 new[-1] = own[-1]
         return moved
@@ -100,20 +99,22 @@ class Fitter:
         return params
 
     def gaussian_solutions(
-        self, runner: ManyStarts, z: np.ndarray, keep_own_start: bool, symmetry: Symmetry | None
+        self, runner: ManyStarts, z: np.ndarray, symmetry: Symmetry | None
     ) -> list[Solution]:
         """SVI picks each start's basin; the Gaussian optimiser then finds its optimum."""
         target, layout = self.target, self.sampler.layout
         assert layout is not None
         runs = runner.run(
             self.rng,
-            self.params_at(z, keep_own_start),
+            self.params_at(z),
             max_steps=target.affordable(1e9 / len(z), WINDOW, 5 * WINDOW),
             progress_bar=self.progress_bar,
             step_sizes=(0.05,),
             patience=1,
         )
-        ends = {i: read_gaussian(layout, runs.params_of(i)) for i in np.argsort(runs.final_losses())}
+        ends = {
+            i: read_gaussian(layout, runs.params_of(i)) for i in np.argsort(runs.final_losses())
+        }
         basins = distinct_optima(target, self.rng, ends, layout.rank, symmetry, self.progress_bar)
         batches = noise_batches(target, self.rng)
         solutions = [
@@ -133,10 +134,7 @@ class Fitter:
         return Solution(
             write_gaussian(self.sampler.layout, gaussian),
             mean_of(gaussian_elbos(self.target, gaussian, batches)),
-            losses=np.empty(0),
-            converged=True,
-            starts=1,
-            means={name: value.mean(axis=0) for name, value in values.items()},
+            {name: value.mean(axis=0) for name, value in values.items()},
         )
 
     def svi_solutions(
@@ -154,14 +152,26 @@ class Fitter:
             if twin is not None:
                 solutions[twin] = replace(solutions[twin], starts=solutions[twin].starts + 1)
                 continue
-            elbo = final[start] if loss_is_elbo else Estimate(np.nan, np.nan)
-            if not (self.flat.no_density or self.target.model.own_params):
-                elbo = mean_of(log_weights(self.target, self.sampler.draw(self.rng, params, 20_000)))
-            means = {name: value.mean(axis=0) for name, value in draws.values.items()}
-            converged = bool(runs.converged[start])
-            solutions.append(Solution(params, elbo, runs.losses[start], converged, 1, means))
+            solution = self.solution_at(params, bool(runs.converged[start]), runs.losses[start])
+            if loss_is_elbo and np.isnan(solution.elbo.value):
+                solution = replace(solution, elbo=final[start])
+            solutions.append(solution)
             seen.append(draws)
         return solutions
+
+    def solution_at(
+        self, params: Mapping, converged: bool, losses: np.ndarray | None = None
+    ) -> Solution:
+        target, elbo = self.target, Estimate(np.nan, np.nan)
+        draws = self.sampler.draw(self.rng, params, min(20_000, 2**24 // target.dim))
+        moved = any(
+            not np.array_equal(params.get(n, v), v) for n, v in target.model.own_params.items()
+        )
+        if not (self.flat.no_density or moved):
+            elbo = mean_of(log_weights(target, draws))
+        means = {name: value.mean(axis=0) for name, value in draws.values.items()}
+        params = {**target.model.own_params, **params}
+        return Solution(params, elbo, means, np.empty(0) if losses is None else losses, converged)
 
     def _final_losses(self, runner: ManyStarts, runs: Runs) -> list[Estimate]:
         """Minus the loss of each start, over the draws at which it is finite."""
@@ -170,10 +180,6 @@ class Fitter:
         losses = np.hstack([runner.advance(self.rng, *frozen)[2] for _ in range(3)])
         finite = [row[np.isfinite(row)] for row in losses]
         return [mean_of(-row if len(row) > 1 else np.array([np.nan])) for row in finite]
-
-
-def default_loss(target: Target, gaussian: bool) -> Any:
-    return elbo_loss(target, 4 if gaussian else 8)
 
 
 def _alike(a: GuideDraws, b: GuideDraws, symmetry: Symmetry | None) -> bool:

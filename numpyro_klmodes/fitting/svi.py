@@ -91,7 +91,9 @@ class ManyStarts:
                 )
                 return (new._replace(optim_state=kept), position, total + position), loss
 
-            (_, last, total), losses = jax.lax.scan(step, (first, origin, 0 * origin), length=WINDOW)
+            (_, last, total), losses = jax.lax.scan(
+                step, (first, origin, 0 * origin), length=WINDOW
+            )
             drift = jnp.max(jnp.abs(last - origin)) / (step_size * np.sqrt(WINDOW))
             return *(svi.constrain_fn(unravel(x)) for x in (last, total / WINDOW)), losses, drift
 

@@ -35,5 +35,7 @@ def bridge(target_log_ratios: np.ndarray, proposal_log_ratios: np.ndarray) -> tu
     if of_proposal.sum() < _MIN_OVERLAP:
         return log_z, np.inf
     relative_variance = of_proposal.var() / of_proposal.mean() ** 2 / of_proposal.size
-    relative_variance += of_target.var() / of_target.mean() ** 2 / effective_size(of_target[None])[0]
+    relative_variance += (
+        of_target.var() / of_target.mean() ** 2 / effective_size(of_target[None])[0]
+    )
     return log_z, float(np.sqrt(relative_variance))

@@ -11,6 +11,7 @@ import numpy as np
 
 from .climb import climb
 from .gaussian import DENSE_LIMIT, Gaussian
+from .low_rank import low_rank, low_rank_factors
 
 Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # rows -> log p, gradients
 
@@ -157,32 +158,3 @@ def _slide(
 
     climb(objective, np.zeros(2 * start.dim), max_evaluations=max_evaluations, flat=flat)
     return best
-
-
-def low_rank(loc: np.ndarray, scale: np.ndarray, factor: np.ndarray) -> Gaussian:
-    """The Gaussian with covariance diag(scale) (I + factor factor') diag(scale)."""
-    vectors, values, _ = np.linalg.svd(factor, full_matrices=False)
-    inner = np.eye(loc.size) + (vectors * (np.sqrt(1 + values**2) - 1)) @ vectors.T
-    return Gaussian(loc, scale[:, None] * inner)
-
-
-def low_rank_factors(target: Gaussian, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and factor of the low-rank Gaussian closest to `target` in reverse KL."""
-    conditional_sd = 1 / np.linalg.norm(target.inverse_root, axis=0)
-    precision = (target.inverse_root * conditional_sd).T @ (target.inverse_root * conditional_sd)
-
-    def best_factor(log_scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scaled = precision * np.exp(np.add.outer(log_scale, log_scale).clip(-200, 200))
-        values, vectors = np.linalg.eigh(scaled)
-        return scaled, vectors[:, :rank] * np.sqrt(1 / values[:rank].clip(1e-14, 1) - 1)
-
-    def negative_kl(log_scale: np.ndarray) -> tuple[float, np.ndarray]:
-        scaled, factor = best_factor(log_scale)
-        products = np.diag(scaled) + np.sum(scaled @ factor * factor, axis=1)
-        log_det = log_scale.sum() + 0.5 * np.log1p(np.sum(factor**2, axis=0)).sum()
-        return log_det - 0.5 * products.sum(), 1 - products
-
-    log_scale = climb(negative_kl, np.zeros(target.dim), max_evaluations=100, flat=1e-4).point
-    factor = np.zeros((target.dim, rank))
-    factor[:, : target.dim] = best_factor(log_scale)[1]
-    return conditional_sd * np.exp(log_scale), factor

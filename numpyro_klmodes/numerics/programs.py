@@ -1,4 +1,4 @@
-"""Compiled JAX functions that take and return NumPy arrays."""
+"""Compiled JAX functions that take and return NumPy arrays, floats in float64."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..adapters.jaxprs import Cost
+from ..adapters.precision import lowered_in_float64
 
 _BATCH_ELEMENTS = 2**18  # keeps a batch's intermediates in cache
 _CALL_WORK = 8_000
@@ -16,20 +17,18 @@ _CALL_WORK = 8_000
 class Program:
     """Traces now, because NumPyro's handler stack is global, and compiles in the background."""
 
-    def __init__(self, function: Callable, *examples: Any, x64: bool, effort: int = 1) -> None:
-        self._x64 = x64
-        with jax.enable_x64(x64):
-            lowered = jax.jit(function).lower(*examples)
+    def __init__(self, function: Callable, *examples: Any, effort: int = 1) -> None:
+        lowered = lowered_in_float64(function, *examples)
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(self._compile, lowered, effort)
         compiler.shutdown(wait=False)
 
     def _compile(self, lowered: Any, effort: int) -> Any:
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64():
             return lowered.compile({"xla_backend_optimization_level": effort})
 
     def on_device(self, *args: Any) -> Any:
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64():
             return self._compiled.result()(*args)
 
     def __call__(self, *args: Any) -> Any:
@@ -52,7 +51,6 @@ class RowProgram:
         row: Any,
         *shared: Any,
         cost: Cost,
-        x64: bool,
         max_batch: int = 64,
         effort: int = 1,
     ) -> None:
@@ -64,7 +62,7 @@ class RowProgram:
         def batched(rows: Any, *shared: Any) -> Any:
             return over_rows(lambda row: function(row, *shared), cost)(rows)
 
-        self._program = Program(batched, batch, *shared, x64=x64, effort=effort)
+        self._program = Program(batched, batch, *shared, effort=effort)
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)

@@ -1,6 +1,7 @@
 """The reference posterior: sample each mode in proportion to its mass, to a stated precision."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,15 @@ class Posterior:
         partition = self.sampler.partition
         return replace(partition, shapes=tuple(partition.shapes[i] for i in self.order)).assign(z)
 
-    def assign_draws(self, draws: Any, argument: str) -> np.ndarray:
+    def aligned_draws(self, draws: Any, argument: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The mode of each of the user's draws, and the draws in that mode's labelling."""
         shapes = {name: site.shape for name, site in self.target.model.latents.items()}
         values = read_draws(draws, argument).matching(shapes, argument)
-        return self.assign(self.target.unconstrain(values)).labels
+        labels, _, orders = self.assign(self.target.unconstrain(values))
+        symmetry = self.sampler.partition.symmetry
+        return labels, symmetry.relabel(values, orders) if symmetry else values
 
+    @cached_property
     def problems(self) -> tuple[str, ...]:
         """Every reason not to rely on these draws."""
         modes, found = self.sampler.modes, []
@@ -100,7 +105,9 @@ class Posterior:
             )
         if modes.stopped_early:
             found.append("the mode search stopped early, while new modes were still appearing")
-        if self.ess < min(_RELIABLE_ESS, self.budget.ess):
+        # Where steps had to shrink, a chain can look sound while it avoids a funnel's neck.
+        cautious = self.masses.shares @ [self.sampler.tunings[m].caution > 1 for m in self.order]
+        if self.ess < min(TARGET_ESS if cautious > 0.05 else _RELIABLE_ESS, self.budget.ess):
             found.append(f"NUTS mixed poorly (ESS {self.ess:.0f} in {len(self.z):,} draws)")
         rate = self.masses.shares @ [self.sampler.divergence_rate(mode) for mode in self.order]
         if rate > (MAX_DIVERGENCE_RATE if self.ess >= min(self.budget.ess, TARGET_ESS) else 0):
@@ -149,6 +156,17 @@ def refine(
     refined = _sample_on(sampler, budget, 3 * len(posterior.z), progress_bar)
     return replace(
         refined, budget=posterior.budget, user_draws_rejected=posterior.user_draws_rejected
+    )
+
+
+def redraw(posterior: Posterior, rng: np.random.Generator, progress_bar: bool) -> Posterior:
+    """New draws from the same tuned chains."""
+    sampler = posterior.sampler.fork(posterior.target, rng)
+    sampler.records, sampler.gradients = [], 0
+    for mode in range(len(sampler.tunings)):
+        sampler.sample(mode, 100)
+    return _sample_on(
+        sampler, posterior.budget, _DRAWS_PER_ESS * posterior.budget.ess, progress_bar
     )
 
 

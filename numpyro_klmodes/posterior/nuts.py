@@ -107,7 +107,6 @@ class Nuts:
         self._program = Program(
             partial(_transitions, model, self._capacity, gradients_per_call),
             *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], np.int32(0), EXAMPLE_KEY),
-            x64=model.x64,
         )
 
     def run(

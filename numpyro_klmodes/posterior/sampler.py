@@ -64,7 +64,9 @@ class Sampler:
 
     def _first_positions(self, frame: Gaussian, starts: np.ndarray | None) -> np.ndarray:
         if starts is None:
-            return np.array([feasible_draw(self.target, self.rng, frame) for _ in range(NUM_CHAINS)])
+            return np.array(
+                [feasible_draw(self.target, self.rng, frame) for _ in range(NUM_CHAINS)]
+            )
         return starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)]
 
     def draws_in(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,7 +82,9 @@ class Sampler:
     def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, bad: int) -> None:
         assignment = self.partition.assign(z)
         self.records.append(
-            Record(source, chain, assignment.z, log_p, assignment.labels, assignment.relabelled, bad)
+            Record(
+                source, chain, assignment.z, log_p, assignment.labels, assignment.relabelled, bad
+            )
         )
 
     def _run(self, mode: int, strides: list[Stride], count: int, **options: Any) -> list[Segment]:

@@ -66,7 +66,7 @@ class Search:
     def _first(self, start: np.ndarray) -> None:
         unit = np.ones(self._target.dim)
         peak, _, slope = self._climb(Gaussian(start, unit), smooth=False)
-        needle = 30 * np.sqrt(self._target.epsilon) * (np.abs(peak) + 0.01)
+        needle = 1e-6 * (np.abs(peak) + 0.01)
         self._converge(Gaussian(peak, needle) if slope < _FLAT else Gaussian(start, unit / 10))
 
     def next_round(self, hints: np.ndarray | None = None) -> None:
@@ -166,10 +166,14 @@ class Search:
             return None
         nearest = min(self.candidates, key=lambda c: c.gaussian.distance2(gaussian.loc))
         noise = self._few_draws if self._noise is None else self._noise
-        noise = matched_noise(self._rng, self._target.affordable(1e6, len(noise), 4096), len(noise.T))
+        noise = matched_noise(
+            self._rng, self._target.affordable(1e6, len(noise), 4096), len(noise.T)
+        )
         path = nearest.gaussian.toward(gaussian, np.linspace(0, 1, 9))
         elbos = [self._target.log_density(g.colour(noise)).mean() + g.entropy for g in path]
-        shoulders = np.minimum(np.maximum.accumulate(elbos), np.maximum.accumulate(elbos[::-1])[::-1])
+        shoulders = np.minimum(
+            np.maximum.accumulate(elbos), np.maximum.accumulate(elbos[::-1])[::-1]
+        )
         # Far apart, nine points could step over a valley, so the ends must be near as well.
         near = max(a.distance2(b.loc) for a, b in itertools.pairwise(path)) < 4
         return nearest if near and np.all(elbos > shoulders - _VALLEY) else None

@@ -88,8 +88,7 @@ class Symmetry:
         identity = np.arange(self.num_components)
         for order in (np.r_[1, 0, identity[2:]], np.roll(identity, 1)):
             relabelled = self.target.log_density(self.apply(z, np.tile(order, (len(z), 1))))
-            slack = np.sqrt(self.target.epsilon) / 10
-            if not np.allclose(relabelled, log_p, rtol=slack, atol=slack):
+            if not np.allclose(relabelled, log_p, rtol=1e-7, atol=1e-5):
                 return False
         return True
 

@@ -20,7 +20,6 @@ class Target:
     def __init__(self, model: FlatModel) -> None:
         self.model = model
         self.dim = model.dim
-        self.epsilon = float(np.finfo(np.float64 if model.x64 else np.float32).eps)
 
     def __reduce__(self) -> tuple:
         return Target, (self.model,)
@@ -30,8 +29,7 @@ class Target:
         return int(np.clip(work / self.model.cost.work, least, most))
 
     def rows(self, function: Any, row: Any, *shared: Any, **options: Any) -> RowProgram:
-        model = self.model
-        return RowProgram(function, row, *shared, cost=model.cost, x64=model.x64, **options)
+        return RowProgram(function, row, *shared, cost=self.model.cost, **options)
 
     def start_compiling(self, *names: str) -> None:
         for name in names:
@@ -42,7 +40,7 @@ class Target:
         def packed(z: jax.Array) -> jax.Array:  # one transfer instead of two
             return jnp.append(*self.model.value_and_grad(z)[::-1])
 
-        return Program(packed, self.model.example, x64=self.model.x64)
+        return Program(packed, self.model.example)
 
     @cached_property
     def gradient_program(self) -> RowProgram:
@@ -76,17 +74,16 @@ class Target:
         return {name: np.zeros(site.shape) for name, site in self.model.latents.items()}
 
     def at(self, z: np.ndarray) -> tuple[float, np.ndarray]:
-        packed = np.asarray(self.point_program.on_device(z), float)
+        packed = np.asarray(self.point_program.on_device(z))
         return packed[-1], packed[:-1]
 
     def with_gradients(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        log_p, gradients = self.gradient_program(z)
-        return np.asarray(log_p, float), np.asarray(gradients, float)
+        return self.gradient_program(z)
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """Minus infinity wherever the model gives no finite value."""
         costly = self.model.cost.work > _COSTLY
-        log_p = np.asarray(self.density_program(z) if costly else self.gradient_program(z)[0], float)
+        log_p = self.density_program(z) if costly else self.gradient_program(z)[0]
         return np.where(np.isfinite(log_p), log_p, -np.inf)
 
     def constrain(self, z: np.ndarray) -> dict[str, np.ndarray]:
@@ -97,10 +94,10 @@ class Target:
         """Flat vectors, NaN for draws outside the support."""
         latents = {name: np.asarray(values[name], float) for name in self.model.latents}
         z, _, inside = self.unconstrain_program(latents)
-        return np.where(inside.all(axis=1, keepdims=True), np.asarray(z, float), np.nan)
+        return np.where(inside.all(axis=1, keepdims=True), z, np.nan)
 
     def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return np.asarray(self.prior_program(random_keys(rng, count)), float)
+        return self.prior_program(random_keys(rng, count))
 
     def fail_on_no_finite_point(self, z: np.ndarray) -> NoReturn:
         """Name the site that is to blame at the points `z`."""

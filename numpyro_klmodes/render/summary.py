@@ -30,7 +30,11 @@ def _counted(count: int, noun: str) -> str:
 def _estimate(value: float | None, error: float | None) -> str:
     if value is None or np.isnan(value):
         return "not available"
-    return f"{value:,.2f} ± {error or 0:.2f}".replace("-0.00 ", "0.00 ") if np.isfinite(value) else str(value)
+    return (
+        f"{value:,.2f} ± {error or 0:.2f}".replace("-0.00 ", "0.00 ")
+        if np.isfinite(value)
+        else str(value)
+    )
 
 
 def _about(reference: Reference) -> str:

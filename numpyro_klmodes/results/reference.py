@@ -58,7 +58,7 @@ class Reference(Displayed):
 
     def assign(self, draws: Any) -> np.ndarray:
         """The mode of each draw, chain after chain, or −1 for a draw outside the support."""
-        return self._posterior.assign_draws(draws, "draws")
+        return self._posterior.aligned_draws(draws, "draws")[0]
 
     def to_datatree(self) -> Any:
         """The draws as an `xarray.DataTree` with a `posterior` group, for ArviZ or netCDF."""

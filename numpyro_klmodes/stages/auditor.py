@@ -1,5 +1,6 @@
 """Audits guides against one posterior, sampling on while a verdict is undecided."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,17 +65,27 @@ class Auditor:
         hints = [subject.sampler.draw(self.rng, subject.params, 64).z for subject in subjects]
         self.posterior = self._source.posterior(self.rng, hints)
 
+    def against(self, posterior: Posterior) -> "Auditor":
+        other = copy.copy(self)
+        other.posterior = posterior
+        return other
+
+    @property
+    def guide_draw_count(self) -> int:
+        count = max(len(self.posterior.z), min(_MIN_GUIDE_DRAWS, self.posterior.budget.draws))
+        return count // NUM_CHAINS * NUM_CHAINS
+
+    def measure(self, draws: GuideDraws, weights: np.ndarray) -> Measurement:
+        zero_density = float(np.mean(weights == -np.inf))
+        return measure(draws, zero_density, self.posterior, self._quantities, self._tolerances)
+
     def _measure(self, subject: Subject) -> tuple[GuideDraws, np.ndarray, Measurement]:
         for round_ in range(_MAX_ROUNDS):
             posterior = self.posterior
-            count = max(len(posterior.z), min(_MIN_GUIDE_DRAWS, posterior.budget.draws))
-            draws = subject.sampler.draw(self.rng, subject.params, count // NUM_CHAINS * NUM_CHAINS)
+            draws = subject.sampler.draw(self.rng, subject.params, self.guide_draw_count)
             weights = log_weights(self.target, draws)
-            doubted = bool(posterior.problems())
-            measurement = measure(
-                draws, np.mean(weights == -np.inf), posterior, self._quantities, self._tolerances, doubted
-            )
-            stuck = doubted or posterior.exhausted or round_ == _MAX_ROUNDS - 1
+            measurement = self.measure(draws, weights)
+            stuck = posterior.problems or posterior.exhausted or round_ == _MAX_ROUNDS - 1
             if stuck or not measurement.judgement.more_draws_could_decide:
                 break
             self.posterior = refine(posterior, self.target, self.rng, self.options.progress_bar)
@@ -106,8 +117,14 @@ class Auditor:
         measurement: Measurement,
         reference: Reference,
     ) -> Report:
-        posterior, judgement, labels = self.posterior, measurement.judgement, self._quantities.labels
-        explanation = explain(subject, self.rng, draws, weights, posterior, self.options.progress_bar)
+        posterior, judgement, labels = (
+            self.posterior,
+            measurement.judgement,
+            self._quantities.labels,
+        )
+        explanation = explain(
+            subject, self.rng, draws, weights, posterior, self.options.progress_bar
+        )
         evidence = Evidence(
             judgement,
             measurement.rows,
@@ -146,7 +163,7 @@ class Auditor:
             },
             _coords=labels.coords,
             _dims=labels.dims,
-            _subject=(subject.sampler.flat.guide, subject.params, self.options),
+            _subject=(subject.sampler.layout, self.options),
         )
         return _as_improper(report) if posterior.improper else report
 

@@ -68,14 +68,20 @@ def _split(walk: Walk, log_evidence: Estimate, posterior: Posterior) -> tuple[KL
     if posterior.labels_switch:
         unavailable["kl.symmetry"] = "the relabellings are not separated"
     else:
-        shares = np.unique(orders, axis=0, return_counts=True)[1] / len(labels) if orders.size else 1
+        shares = (
+            np.unique(orders, axis=0, return_counts=True)[1] / len(labels) if orders.size else 1
+        )
         covered = -np.sum(shares * np.log(shares))
         causes["symmetry"] = Estimate(float(np.log(float(posterior.copies)) - covered), 0.0)
-    total = Estimate(log_evidence.value - walk.elbo.value, float(np.hypot(log_evidence.se, walk.elbo.se)))
+    total = Estimate(
+        log_evidence.value - walk.elbo.value, float(np.hypot(log_evidence.se, walk.elbo.se))
+    )
     known = np.isfinite(total.value)
     if known:
         error = np.linalg.norm([log_evidence.se, walk.end_elbo.se, causes["modes"].se])
-        causes["shape"] = Estimate(total.value - sum(c.value for c in causes.values()), float(error))
+        causes["shape"] = Estimate(
+            total.value - sum(c.value for c in causes.values()), float(error)
+        )
     else:
         unavailable["kl"] = unavailable["log_evidence"] = "the evidence is out of reach"
     kl = KL(

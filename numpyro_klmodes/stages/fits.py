@@ -12,7 +12,11 @@ from numpyro.infer.autoguide import AutoGuide
 from ..adapters.guide import FlatGuide
 from ..adapters.inputs import check_count
 from ..adapters.model import FlatModel
-from ..fitting.solutions import Fitter, Solution, default_loss
+from ..fitting.draws import GuideSampler
+from ..fitting.forward import fit_forward
+from ..fitting.propagation import fit_by_propagation
+from ..fitting.solutions import Fitter, Solution
+from ..fitting.svi import elbo_loss
 from ..posterior.target import Target
 from ..render.arviz import Labels
 from ..results.fit import Fit
@@ -35,15 +39,19 @@ def check_fit_options(init: Mapping | None, num_starts: int | None, divergence: 
             "divergence must be 'reverse', 'forward', 'ep' or a NumPyro loss such as "
             f"RenyiELBO(0.5, 128), not {divergence!r}."
         )
+    if known and divergence != "reverse" and num_starts is not None:
+        raise ValueError(f"divergence={divergence!r} has no use for num_starts; leave it out.")
+    if known and divergence == "forward" and init is not None:
+        raise ValueError("divergence='forward' has no use for init; leave it out.")
 
 
-def built_guide(guide: Any, model: FlatModel) -> tuple[FlatGuide, bool]:
-    """The guide, made from the model if it is a class or a factory, and whether it was."""
+def built_guide(guide: Any, model: FlatModel) -> FlatGuide:
+    """The guide, made from the model if it is a class or a factory."""
     made = _is_factory(guide, model)
     instance = guide(model.continuous) if made else guide
     if made and isinstance(instance, AutoGuide):
         instance._forward_mode_differentiation |= model.forward_mode
-    return FlatGuide(instance, model), made
+    return FlatGuide(instance, model)
 
 
 def _is_factory(guide: Any, model: FlatModel) -> bool:
@@ -59,26 +67,44 @@ def _is_factory(guide: Any, model: FlatModel) -> bool:
         return False
 
 
-def fit_by_svi(
-    fitter: Fitter,
+def fit_guide(
+    guide: Any,
+    target: Target,
+    rng: np.random.Generator,
     *,
-    init: Mapping | None,
-    num_starts: int | None,
-    loss: Any,
+    init: Mapping | None = None,
+    num_starts: int | None = None,
+    divergence: Any = "reverse",
     fold: bool,
-    keep_own_start: bool,
+    progress_bar: bool,
+) -> tuple[Fit, GuideSampler]:
+    target.start_compiling("gradient_program", "prior_program", "constrain_program")
+    fitter = Fitter(built_guide(guide, target.model), target, rng, progress_bar)
+    name = divergence if isinstance(divergence, str) else type(divergence).__name__
+    if name == "forward":
+        solutions = [fit_forward(fitter, fold)]
+    elif name == "ep":
+        solutions = [fit_by_propagation(fitter, init)]
+    else:
+        solutions = _fit_by_svi(
+            fitter, init, num_starts, None if name == "reverse" else divergence, fold
+        )
+    return as_fit(fitter.flat, target, solutions, name), fitter.sampler
+
+
+def _fit_by_svi(
+    fitter: Fitter, init: Mapping | None, num_starts: int | None, loss: Any, fold: bool
 ) -> list[Solution]:
     """`loss` is None for the ELBO."""
-    target = fitter.target
-    target.start_compiling("gradient_program", "prior_program", "constrain_program")
     gaussian = loss is None and fitter.is_gaussian()
     default = _GAUSSIAN_STARTS if gaussian else _OTHER_STARTS
     count = 1 if init is not None else num_starts or default
-    runner = fitter.runner(default_loss(target, gaussian) if loss is None else loss, count)
+    elbo = elbo_loss(fitter.target, 4 if gaussian else 8)
+    runner = fitter.runner(elbo if loss is None else loss, count)
     z, symmetry = fitter.starts(count, init, fold)
     if gaussian:
-        return fitter.gaussian_solutions(runner, z, keep_own_start, symmetry)
-    return fitter.svi_solutions(runner, fitter.params_at(z, keep_own_start), symmetry, loss is None)
+        return fitter.gaussian_solutions(runner, z, symmetry)
+    return fitter.svi_solutions(runner, fitter.params_at(z), symmetry, loss is None)
 
 
 def as_fit(flat: FlatGuide, target: Target, solutions: list[Solution], divergence: str) -> Fit:

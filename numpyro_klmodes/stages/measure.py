@@ -37,8 +37,8 @@ def measure(
     posterior: Posterior,
     quantities: Quantities,
     tolerances: Tolerances,
-    doubted: bool,
 ) -> Measurement:
+    doubted = bool(posterior.problems)
     guide_labels, (guide_z, guide_latents), (z, latents) = _in_guide_labelling(draws, posterior)
     guide = Side(guide_z, Design(True, guide_labels))
     reference = Side(z, Design(False, posterior.labels, posterior.masses.log_z_se))
@@ -71,7 +71,9 @@ def measure(
         worst = _largest_first(loadings[checks["joint_sd_ratio"].severity.argmax()])
         axes = directions.mode_axes(guide, reference) if modes_matter else axes
         if not axes.empty:
-            where = [f"modes {a} and {b}" for a, b in zip(axes["first"], axes["second"], strict=True)]
+            where = [
+                f"modes {a} and {b}" for a, b in zip(axes["first"], axes["second"], strict=True)
+            ]
             distance = axes["kolmogorov"], axes["kolmogorov_se"], tolerances.kolmogorov
             checks["between_modes"] = share_check(*distance, where, doubted=blurred)
     return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
@@ -101,7 +103,9 @@ def _depends_on_labelling(posterior: Posterior, quantities: Quantities) -> np.nd
     latents = {name: value[:8] for name, value in posterior.values.items()}
     cycle = np.tile(np.roll(np.arange(symmetry.num_components), 1), (8, 1))
     before, after = quantities(latents), quantities(symmetry.relabel(latents, cycle))
-    same = [np.isclose(before[n], after[n], atol=0, equal_nan=True).all(axis=0).ravel() for n in before]
+    same = [
+        np.isclose(before[n], after[n], atol=0, equal_nan=True).all(axis=0).ravel() for n in before
+    ]
     return ~np.concatenate(same)
 
 

@@ -53,7 +53,9 @@ class Quantities:
         try:
             result = self._derived(dict(values))
         except KeyError as error:
-            raise ValueError(f"derived asks for {error}, but a draw holds {list(values)}.") from error
+            raise ValueError(
+                f"derived asks for {error}, but a draw holds {list(values)}."
+            ) from error
         if not isinstance(result, Mapping):
             raise TypeError(f"derived must return a dict, not a {type(result).__name__}.")
         return dict(result)
@@ -68,8 +70,7 @@ class Quantities:
             shapes.update({n: np.shape(v) for n, v in self._derive(values).items()})
 
         try:
-            with jax.enable_x64(target.model.x64):
-                jax.eval_shape(lambda v: read(self._with_deterministic(v)), target.example_values)
+            jax.eval_shape(lambda v: read(self._with_deterministic(v)), target.example_values)
         except jax.errors.JAXTypeError:  # written in NumPy or plain Python
             self._traceable = False
             self._program = target.rows(self._with_deterministic, target.example_values, effort=0)
@@ -106,7 +107,9 @@ class Quantities:
 
     def _compute(self, latents: Mapping) -> dict[str, Any]:
         values = self._with_deterministic(latents)
-        return self._kept({**values, **(self._derive(values) if self._derived else {})}, jnp.asarray)
+        return self._kept(
+            {**values, **(self._derive(values) if self._derived else {})}, jnp.asarray
+        )
 
     def _compute_in_python(self, latents: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         rows = []

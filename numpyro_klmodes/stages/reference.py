@@ -37,7 +37,8 @@ class ReferenceSource:
         self._user_values, self._user_diverged = None, False
         if isinstance(given, Reference):
             self._stored = given._posterior
-            _check_same_density(given._posterior, target)
+            if given._posterior.target is not target:
+                _check_same_density(given._posterior, target)
             return
         if not isinstance(given, str):
             draws = read_draws(given, "reference")
@@ -91,7 +92,9 @@ def _check_same_density(stored: Posterior, target: Target) -> None:
 def _shows_new_mode(stored: Posterior, target: Target, z: np.ndarray) -> bool:
     """Whether guide draws are as dense as the reference's, yet where it has none."""
     assignment = stored.assign(spaced(z, 64))
-    dense = target.log_density(assignment.z) > np.median(stored.log_p) - 5 if len(assignment.z) else []
+    dense = (
+        target.log_density(assignment.z) > np.median(stored.log_p) - 5 if len(assignment.z) else []
+    )
     for mode in np.unique(assignment.labels[dense]):
         shape = stored.sampler.partition.shapes[stored.order[mode]].gaussian
         reach = shape.distance2(stored.z[stored.labels == mode][:2000]).max(initial=4.0 * shape.dim)
@@ -113,7 +116,9 @@ def as_reference(
     """`computed` is what `quantities` gives for the posterior's draws."""
     left_out = {*quantities.sampled, *quantities.derived_names}
     samples = {**posterior.values, **{n: v for n, v in computed.items() if n not in left_out}}
-    by_mode = [_draws_of_mode(posterior, quantities, samples, m) for m in range(len(posterior.order))]
+    by_mode = [
+        _draws_of_mode(posterior, quantities, samples, m) for m in range(len(posterior.order))
+    ]
     log_evidence, log_evidence_se = posterior.log_evidence()
     return Reference(
         samples=by_chain(samples),
@@ -121,7 +126,7 @@ def as_reference(
         mode_means={n: np.array([draws[n].mean(axis=0) for draws in by_mode]) for n in samples},
         log_evidence=log_evidence,
         log_evidence_se=log_evidence_se,
-        problems=posterior.problems(),
+        problems=posterior.problems,
         ess=posterior.ess,
         num_starts=posterior.sampler.modes.num_starts,
         method="nuts",

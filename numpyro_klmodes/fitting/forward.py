@@ -1,0 +1,66 @@
+"""The forward KL: maximise the guide's log density over the reference's draws."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..numerics.mixture import Mixture, fit_mixture, moments_of, single
+from ..posterior.estimate import TARGET_ESS, Budget, Posterior, estimate_posterior
+from .draws import write_gaussian
+from .mixture_guide import AutoGaussianMixture, mixture_params
+from .solutions import MAX_STEPS, Fitter, Solution
+from .svi import CustomLoss
+
+_STARTS, _MINIBATCH = 4, 64
+
+
+def fit_forward(fitter: Fitter, fold: bool) -> Solution:
+    target, guide = fitter.target, fitter.flat.guide
+    if fitter.flat.no_density:
+        raise ValueError(f"divergence='forward' needs a density, but {fitter.flat.no_density}.")
+    # The fit is as good as the reference's moments, so cheap models get more draws.
+    budget = Budget(ess=target.affordable(6e8, TARGET_ESS, 60_000), draws=200_000)
+    posterior = estimate_posterior(
+        target, fitter.rng, budget, fold=fold, progress_bar=fitter.progress_bar
+    )
+    sound = not posterior.problems
+    if isinstance(guide, AutoGaussianMixture):
+        mixture = mixture_of(posterior, guide.num_components, dense=guide.covariance != "diagonal")
+        return fitter.solution_at(mixture_params(guide, mixture), sound)
+    if (layout := fitter.sampler.layout) and fitter.sampler.shares_coordinates(fitter.rng):
+        moments = moments_of(posterior.z, dense=layout.family != "diagonal")
+        return fitter.solution_at(write_gaussian(layout, moments, forward=True), sound)
+
+    def loss(key: jax.Array, params: Mapping) -> jax.Array:
+        picks = jax.random.randint(key, (_MINIBATCH,), 0, len(posterior.z))
+        batch = {name: jnp.asarray(value)[picks] for name, value in posterior.values.items()}
+        return -jax.vmap(lambda values: fitter.flat.log_q(values, params))(batch).mean()
+
+    try:
+        runner = fitter.runner(CustomLoss(loss), _STARTS)
+    except NotImplementedError as error:
+        raise ValueError(
+            "divergence='forward' needs the guide's density at given points, which this guide "
+            "cannot compute: its flow has no inverse."
+        ) from error
+    params = fitter.params_at(fitter.rng.choice(posterior.z, _STARTS))
+    runs = runner.run(fitter.rng, params, max_steps=MAX_STEPS, progress_bar=fitter.progress_bar)
+    best = int(runs.final_losses().argmin())
+    converged = sound and bool(runs.converged[best])
+    return fitter.solution_at(runs.params_of(best), converged, runs.losses[best])
+
+
+def mixture_of(posterior: Posterior, count: int, *, dense: bool = True) -> Mixture:
+    """`count` Gaussians fitted to the draws: one for each mode, and the rest by mass."""
+    shares = posterior.masses.shares
+    if count < len(shares):
+        return fit_mixture(posterior.z, count, dense=dense)
+    counts = 1 + np.diff(np.round((count - len(shares)) * np.cumsum(shares)), prepend=0).astype(int)
+    parts = []
+    for mode, size in zip(posterior.order, counts, strict=True):
+        z, shape = posterior.sampler.draws_in(mode)[0], posterior.sampler.partition.shapes[mode]
+        too_few = size == 1 and len(z) < 20 * posterior.target.dim
+        parts.append(single(shape.gaussian) if too_few else fit_mixture(z, size, dense=dense))
+    return Mixture.joined(shares, parts)

@@ -1,0 +1,87 @@
+"""Ever richer approximations to a known posterior, and the guides that express them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpyro.infer import autoguide
+
+from ..adapters.guide import FlatGuide
+from ..adapters.layouts import GaussianLayout
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian
+from ..numerics.low_rank import low_rank, low_rank_factors
+from ..numerics.mixture import Mixture, single
+from ..posterior.estimate import Posterior
+from ..posterior.target import Target
+from .draws import GuideDraws, GuideSampler, write_gaussian
+from .forward import mixture_of
+from .mixture_guide import AutoGaussianMixture, mixture_params
+from .polish import converge
+
+_MINOR_MASS = 0.05  # a single Gaussian cannot pass if other modes hold more
+_LOW_RANK_FROM = 30  # dimensions; below it a full covariance is as simple
+_DRAWS_PER_DIMENSION = 25  # for each component
+_MAX_COMPONENTS = 400
+
+
+@dataclass(frozen=True)
+class Rung:
+    mixture: Mixture
+    divergence: str
+    kind: type | None = None  # the NumPyro autoguide that can hold a single Gaussian
+    rank: int | None = None
+
+    def draw(self, target: Target, rng: np.random.Generator, count: int) -> GuideDraws:
+        z = self.mixture.sample(rng, count)
+        outside = dict.fromkeys(target.model.latents, 0.0)
+        return GuideDraws(target.constrain(z), z, self.mixture.log_density(z), outside)
+
+    def as_guide(self, target: Target, rng: np.random.Generator) -> tuple[GuideSampler, dict]:
+        def sampler_of(guide: Any) -> GuideSampler:
+            flat = FlatGuide(guide, target.model)
+            return GuideSampler(flat, target, flat.initial_params)
+
+        model, components = target.model.continuous, self.mixture.components
+        if self.kind is not None:
+            sampler = sampler_of(self.kind(model, **({"rank": self.rank} if self.rank else {})))
+            if sampler.layout and sampler.shares_coordinates(rng):
+                return sampler, write_gaussian(sampler.layout, components[0])
+        dense = components[0].is_dense and target.dim > 1
+        covariance = "low_rank" if self.rank else "full" if dense else "diagonal"
+        guide = AutoGaussianMixture(model, len(components), covariance=covariance, rank=self.rank)
+        return sampler_of(guide), mixture_params(guide, self.mixture)
+
+
+def ladder(
+    posterior: Posterior, rng: np.random.Generator, own: GaussianLayout | None
+) -> Iterator[Rung]:
+    """From the simplest up, beginning with the user's own family if it is Gaussian."""
+    target, shares = posterior.target, posterior.masses.shares
+    dim, dense = target.dim, target.dim <= DENSE_LIMIT
+    shapes = [posterior.sampler.partition.shapes[mode].gaussian for mode in posterior.order]
+    optima = [converge(target, rng, shape).gaussian for shape in shapes]
+    if shares[0] > 1 - _MINOR_MASS:
+        best = optima[0]
+        if own is None or own.family == "diagonal" or not dense:
+            conditional = 1 / np.linalg.norm(best.inverse_root, axis=0) if dense else best.sd
+            kind = type(own.guide) if own and own.family == "diagonal" else autoguide.AutoNormal
+            fit = converge(target, rng, Gaussian(best.loc, conditional))
+            yield Rung(single(fit.gaussian), "reverse", kind)
+        rank = own.rank if own and own.rank else round(dim**0.5) if dim >= _LOW_RANK_FROM else None
+        if dense and rank and not (own and own.family == "full"):
+            start = low_rank(best.loc, *low_rank_factors(best, rank))
+            fit = converge(target, rng, start, rank)
+            yield Rung(
+                single(fit.gaussian), "reverse", autoguide.AutoLowRankMultivariateNormal, rank
+            )
+        if dense and (dim > 1 or (own and own.family == "full")):
+            yield Rung(single(best), "reverse", autoguide.AutoMultivariateNormal)
+    if len(shares) > 1:
+        yield Rung(Mixture(shares, tuple(optima)), "reverse")
+    # Fits to the draws keep the variance that the ELBO gives up on a skewed mode.
+    kind = autoguide.AutoMultivariateNormal if dense else autoguide.AutoNormal
+    most = min(len(posterior.z) // (_DRAWS_PER_DIMENSION * dim), _MAX_COMPONENTS)
+    for count in (len(shares) * each for each in (1, 2, 4, 8, 16)):
+        if count <= max(most, len(shares)):
+            yield Rung(mixture_of(posterior, count), "forward", kind if count == 1 else None)

@@ -1,0 +1,132 @@
+"""The entries of a comparison: guides to fit, fits, and (guide, params) pairs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ..adapters.guide import checked_params
+from ..adapters.model import FlatModel
+from ..posterior.target import Target
+from ..results.comparison import Comparison
+from ..results.fit import Fit
+from ..results.report import Report
+from .auditor import Options
+from .fits import fit_guide
+from .subject import Subject, name_of
+
+
+def _is_pair(entry: Any) -> bool:
+    return (
+        isinstance(entry, tuple | list)
+        and len(entry) == 2
+        and callable(entry[0])
+        and not (callable(entry[1]) or isinstance(entry[1], Fit) or _is_pair(entry[1]))
+    )
+
+
+def named_entries(guides: Any) -> dict[str, Any]:
+    if callable(guides) or isinstance(guides, Fit) or _is_pair(guides):
+        guides = [guides]
+    if isinstance(guides, str) or not isinstance(guides, Sequence | Mapping) or not guides:
+        raise ValueError(f"guides must be a sequence or mapping with an entry, not {guides!r}.")
+    given = guides.items() if isinstance(guides, Mapping) else [(None, entry) for entry in guides]
+    entries: dict[str, Any] = {}
+    for name, entry in given:
+        if not (callable(entry) or isinstance(entry, Fit) or _is_pair(entry)):
+            raise TypeError(
+                f"guides holds a {type(entry).__name__}; each entry must be a guide, a Fit or a "
+                "(guide, params) pair."
+            )
+        entries[_free_name(entry, entries) if name is None else name] = entry
+    return entries
+
+
+def _free_name(entry: Any, taken: Mapping) -> str:
+    if isinstance(entry, Fit):
+        suffix = "" if entry.divergence == "reverse" else f" ({entry.divergence})"
+        name = name_of(entry.guide) + suffix
+    else:
+        name = name_of(entry if callable(entry) else entry[0])
+    options = [name, *(f"{name} {number}" for number in range(2, len(taken) + 2))]
+    return next(option for option in options if option not in taken)
+
+
+def _params_of(entry: Any) -> dict[str, Any]:
+    return checked_params(entry.params if isinstance(entry, Fit) else entry[1])
+
+
+def fitted(
+    entry: Any, target: Target, rng: np.random.Generator, options: Options, shared: Mapping
+) -> tuple[Subject, Fit | None]:
+    if isinstance(entry, Fit):
+        return Subject.of(entry.guide, _params_of(entry), target, entry.divergence), entry
+    if not callable(entry):
+        return Subject.of(entry[0], _params_of(entry), target, None), None
+    fit, sampler = fit_guide(
+        entry, target, rng, fold=options.fold_relabellings, progress_bar=options.progress_bar
+    )
+    if shared:
+        solutions = tuple(replace(s, params={**shared, **s.params}) for s in fit.solutions)
+        fit = replace(fit, params=solutions[0].params, _solutions=solutions)
+    return Subject(sampler, fit.params, fit.divergence), fit
+
+
+def shared_model_params(
+    entries: dict[str, Any], target: Target, rng: np.random.Generator, options: Options
+) -> tuple[dict[str, Any], Target, dict[str, Any]]:
+    """The model's own params define the posterior, so one reference needs one set of values."""
+    model, entries = target.model, dict(entries)
+    if all(map(callable, entries.values())):
+        first = next(iter(entries))
+        entries[first] = fitted(entries[first], target, rng, options, {})[1]
+    given = {name: _params_of(entry) for name, entry in entries.items() if not callable(entry)}
+    first, params = next(iter(given.items()))
+    for name, other in given.items():
+        for site in model.own_params:
+            pair = (jax.tree.leaves(p.get(site)) for p in (params, other))
+            if not all(map(np.array_equal, *pair)):
+                raise ValueError(
+                    f"guides {first!r} and {name!r} hold different values of the model's param "
+                    f"{site!r}, so their posteriors differ. Audit them one at a time."
+                )
+    shared = {name: params.get(name, initial) for name, initial in model.own_params.items()}
+    frozen = FlatModel(
+        model.model, model.args, model.kwargs, {**model.fixed, **shared}, frozen=True
+    )
+    return entries, Target(frozen), shared
+
+
+def as_comparison(
+    names: Iterable[str],
+    subjects: Sequence[Subject],
+    fits: Sequence[Fit | None],
+    reports: Sequence[Report],
+) -> Comparison:
+    all_fits, all_reports = {}, {}
+    for name, subject, fit, report in zip(names, subjects, fits, reports, strict=True):
+        all_reports[name] = replace(report, guide_name=str(name))
+        all_fits[name] = fit or _as_fit(subject, report)
+    return Comparison(all_reports, all_fits)
+
+
+def _as_fit(subject: Subject, report: Report) -> Fit:
+    converged = report.kl.optimization is not None and all(
+        finding.code != "not_converged" for finding in report.findings
+    )
+    summary = {"elbo": report.elbo, "elbo_se": report.elbo_se, "starts": 1, "converged": converged}
+    optima = pd.DataFrame([{**summary, **report.variance["guide_mean"]}]).rename_axis("optimum")
+    guide, params = subject.sampler.flat.guide, dict(subject.params)
+    return Fit(
+        guide,
+        params,
+        report.elbo,
+        report.elbo_se,
+        np.empty(0),
+        converged,
+        optima,
+        subject.divergence,
+    )
