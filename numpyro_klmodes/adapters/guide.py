@@ -11,12 +11,13 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import Delta, biject_to
 from numpyro.infer import autoguide
+from numpyro.infer.initialization import init_to_value
 from numpyro.infer.svi import SVIRunResult
 from numpyro.infer.util import log_density
 from numpyro.primitives import Messenger
 
 from . import inputs
-from .handlers import exact_density, is_latent
+from .handlers import exact_density, is_data, is_latent
 from .model import FlatModel
 
 
@@ -97,7 +98,13 @@ def flat_latent(guide: autoguide.AutoContinuous, values: Mapping) -> jax.Array:
 class FlatGuide:
     """A private, set-up copy of a guide, checked against a model."""
 
-    def __init__(self, guide: Any, model: FlatModel) -> None:
+    def __init__(
+        self,
+        guide: Any,
+        model: FlatModel,
+        params: Mapping | None = None,
+        init_values: Mapping | None = None,
+    ) -> None:
         if not callable(guide) or isinstance(guide, type):
             raise TypeError(
                 f"guide must be the guide object or function that SVI was run with, not "
@@ -105,23 +112,35 @@ class FlatGuide:
                 "arguments is rng_key, model, guide, params."
             )
         self.guide, self.model = _detached(guide), model
+        for part in parts_of(self.guide) if init_values else ():
+            if isinstance(part, autoguide.AutoGuide):
+                part.init_loc_fn = init_to_value(values=self.in_user_precision(init_values or {}))
+
+        def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
+            initial = site["args"][0] if site["type"] == "param" and site["args"] else None
+            return (
+                (params or {}).get(site["name"]) if isinstance(initial, jax.core.Tracer) else None
+            )
+
         # Eagerly, as SVI does: an autoguide keeps what it first sees.
-        seeded = handlers.seed(self.guide, 0)
+        seeded = handlers.seed(
+            handlers.substitute(self.guide, substitute_fn=instead_of_leaked_tracer), 0
+        )
         trace = handlers.trace(seeded).get_trace(*model.args, **model.kwargs)
         self.initial_params = {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
         self._constraints = {
             name: trace[name]["kwargs"].get("constraint") for name in self.initial_params
         }
+        observed = [name for name, site in trace.items() if is_data(site)]
+        if observed and not model.has_data:
+            raise ValueError(f"guide observes site {observed[0]!r}. Are model and guide swapped?")
         missing = [name for name in model.latents if name not in trace]
         if missing:
             raise ValueError(
                 f"guide has no site {missing[0]!r}, which the model leaves latent. Check that "
                 "the guide belongs to this model, and that model_args holds the observed data."
             )
-        observed = [name for name in model.latents if trace[name].get("is_observed")]
-        if observed:
-            raise ValueError(f"guide observes site {observed[0]!r}. Are model and guide swapped?")
         self.no_density = self._why_no_density(trace)
 
     def _why_no_density(self, trace: dict) -> str | None:
@@ -129,7 +148,7 @@ class FlatGuide:
             return "the guide draws auxiliary variables, so its own density is unknown"
         size = 0
         for name, site in trace.items():
-            base = site["fn"] if is_latent(site) else None
+            base: Any = site["fn"] if is_latent(site) else None
             while hasattr(base, "base_dist") and not hasattr(base, "transforms"):
                 base = base.base_dist
             if base is None or (isinstance(base, Delta) and not self._is_laplace(name)):
@@ -162,7 +181,7 @@ class FlatGuide:
                     f"params lacks {name!r}, which the guide needs; it holds "
                     f"{sorted(params)[:6]}. Pass the params fitted with this guide and model."
                 )
-            is_array = jax.tree.structure(initial) == jax.tree.structure(0)
+            is_array = jax.tree_util.all_leaves([initial])
             own[name] = np.asarray(params[name], float) if is_array else params[name]
             if not is_array:
                 continue

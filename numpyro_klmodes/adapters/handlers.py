@@ -32,6 +32,10 @@ def is_latent(site: dict) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
+def is_data(site: dict) -> bool:
+    return bool(site.get("is_observed")) and not site["infer"].get("is_auxiliary")
+
+
 def prior_or_uniform(site: dict) -> Any:
     """A `substitute_fn` that draws from the prior where there is one to draw from."""
     if not is_latent(site):

@@ -1,5 +1,6 @@
 """Checks and conversions of what the user passes in."""
 
+import inspect
 from collections.abc import Mapping
 from numbers import Number
 from typing import Any
@@ -25,7 +26,7 @@ def generator_from(rng_key: Any) -> np.random.Generator:
     return np.random.default_rng(words)
 
 
-def checked_arguments(model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
+def checked_arguments(model: Any, model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
     if not isinstance(model_args, tuple | list):
         raise TypeError(
             f"model_args must be a tuple, not a {type(model_args).__name__}. "
@@ -33,6 +34,10 @@ def checked_arguments(model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
         )
     if model_kwargs is not None and not isinstance(model_kwargs, Mapping):
         raise TypeError(f"model_kwargs must be a dict, not a {type(model_kwargs).__name__}.")
+    try:
+        inspect.signature(model, follow_wrapped=False).bind(*model_args, **(model_kwargs or {}))
+    except TypeError as error:
+        raise TypeError(f"model_args and model_kwargs do not fit the model: {error}.") from None
     return tuple(model_args), dict(model_kwargs or {})
 
 

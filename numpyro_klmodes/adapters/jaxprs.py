@@ -19,6 +19,7 @@ class Cost:
     work: int  # array elements touched
     peak: int  # elements in the largest intermediate
     uses_lapack: bool
+    may_not_halt: bool  # an adaptive solver can run for ever on absurd inputs
 
 
 def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
@@ -36,14 +37,14 @@ def _largest(variables: Any) -> int:
 
 
 def cost_of(jaxpr: Any) -> Cost:
-    work, peak, uses_lapack = 1, 1, False
+    work, peak, names = 1, 1, set()
     for equation, repeats in _equations(jaxpr):
         size = _largest(equation.outvars)
         touched = _largest(equation.invars) if equation.primitive.name == "dot_general" else size
         work += repeats * (max(touched, size) + _WORK_PER_OPERATION)
         peak = max(peak, size * (1 if repeats == 1 else 2))
-        uses_lapack |= equation.primitive.name in _LAPACK
-    return Cost(work, peak, uses_lapack)
+        names.add(equation.primitive.name)
+    return Cost(work, peak, bool(names & _LAPACK), "while" in names)
 
 
 def component_counts(jaxpr: Any) -> set[int]:

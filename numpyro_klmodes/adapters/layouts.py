@@ -89,7 +89,7 @@ class GaussianLayout:
 
 def lower_triangular(root: np.ndarray) -> np.ndarray:
     """The Cholesky factor of `root @ root.T`, by QR, which does not square the conditioning."""
-    lower = np.linalg.qr(root.T, mode="r").T
+    lower = np.transpose(np.linalg.qr(root.T, mode="r"))
     return lower * np.sign(np.diag(lower))
 
 

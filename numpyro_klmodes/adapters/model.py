@@ -18,7 +18,7 @@ from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
 from numpyro.ops.provenance import eval_provenance
 
 from . import inputs
-from .handlers import exact_density, fixed_keys, is_latent, plate_dims, prior_or_uniform
+from .handlers import exact_density, fixed_keys, is_data, is_latent, plate_dims, prior_or_uniform
 from .jaxprs import cost_of
 
 MAX_LATENTS = 10_000
@@ -63,13 +63,13 @@ class FlatModel:
                 f"model must be a NumPyro model, not a {type(model).__name__}. "
                 "The order of arguments is rng_key, model, guide, params."
             )
+        given = inputs.checked_arguments(model, model_args, model_kwargs)
         if frozen:
             with_values = handlers.substitute(
                 model, substitute_fn=partial(_stored_value, fixed or {})
             )
             model = handlers.block(with_values, hide_fn=lambda site: site["type"] == "param")
         self.model = model
-        given = inputs.checked_arguments(model_args, model_kwargs)
         try:
             self._read(inputs.snapshot(given), fixed or {})
         except (TypeError, AttributeError, IndexError):
@@ -117,6 +117,7 @@ class FlatModel:
                 self.deterministic[name] = Site(jnp.shape(site["value"]), plate_dims(site))
             elif is_latent(site):
                 self._add_latent(name, site)
+        self.has_data = any(map(is_data, trace.values()))
         self._param_names = [name for name, site in trace.items() if site["type"] == "param"]
         return {n: s["value"] for n, s in trace.items() if s["type"] in ("param", "mutable")}
 
@@ -202,7 +203,7 @@ class FlatModel:
 
     @property
     def own_params(self) -> dict[str, Any]:
-        return {name: self.fixed[name] for name in self._param_names}
+        return inputs.as_float64({name: self.fixed[name] for name in self._param_names})
 
     @property
     def example(self) -> np.ndarray:

@@ -75,8 +75,8 @@ def lowered_in_float64(function: Callable, *examples: Any) -> Any:
 
     def wide(*args: Any) -> Any:
         outputs = _evaluate(jaxpr, jaxpr.consts, jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-    arguments = jax.tree.structure(examples).unflatten(_wide_types(jaxpr.in_avals))
+    arguments = jax.tree.unflatten(jax.tree.structure(examples), _wide_types(jaxpr.in_avals))
     with jax.enable_x64():
         return jax.jit(wide).lower(*arguments)

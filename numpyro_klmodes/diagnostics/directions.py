@@ -68,10 +68,10 @@ def worst_directions(guide: Side, reference: Side) -> tuple[pd.DataFrame, np.nda
     """
     pairs: dict[int | None, tuple[Side, Side]] = {None: (guide, reference)}
     shares = reference.shares
-    for mode in np.flatnonzero(shares >= _NOTABLE_MASS) if len(shares) > 1 else ():
-        pair = guide.in_mode(mode), reference.in_mode(mode)
+    for heavy in np.flatnonzero(shares >= _NOTABLE_MASS).tolist() if len(shares) > 1 else ():
+        pair = guide.in_mode(heavy), reference.in_mode(heavy)
         if min(len(side.z) for side in pair) >= _MIN_DRAWS_IN_MODE:
-            pairs[int(mode)] = pair
+            pairs[heavy] = pair
     tables, weights = [], []
     for mode, (q, p) in pairs.items():
         unit = _spread(p.z)

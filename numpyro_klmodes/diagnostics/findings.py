@@ -160,17 +160,17 @@ def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
         what = f"The {centre} of {row.name} is off by {row['shift']:+.3g} posterior sds{more}"
         yield severity, Finding("shifted", f"{what}. {remedy}")
     yield from _joint(evidence, remedy)
+    explained = _failed(evidence, "missed_mass").any() or _straddled(evidence) is not None
     if (misshapen := _failed(evidence, "kolmogorov") & ~spread & ~shifted).any():
         severity, row, more = worst("kolmogorov", misshapen)
         what = (
             f"{row.name} has about the right mean and sd, but its distribution function is off by"
         )
         yield severity, Finding("wrong_shape", f"{what} {row['kolmogorov']:.2f}{more}. {remedy}")
-    elif _failed(evidence, "between_modes").any() and not _failed(evidence, "missed_mass").any():
-        if _straddled(evidence) is None:
-            check, index = judgement.checks["between_modes"], judgement.worst("between_modes")
-            what = f"On the axis between {check.where[index]}, the distribution function is off by"
-            yield 1.0, Finding("wrong_shape", f"{what} {check.value[index]:.2f}. {remedy}")
+    elif _failed(evidence, "between_modes").any() and not explained:
+        check, index = judgement.checks["between_modes"], judgement.worst("between_modes")
+        what = f"On the axis between {check.where[index]}, the distribution function is off by"
+        yield 1.0, Finding("wrong_shape", f"{what} {check.value[index]:.2f}. {remedy}")
 
 
 def _why_narrow(evidence: Evidence, row: pd.Series) -> str:

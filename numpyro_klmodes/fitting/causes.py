@@ -37,7 +37,7 @@ def walk_gaussian(sampler: GuideSampler, rng: np.random.Generator, guide: Gaussi
     target, rank = sampler.target, sampler.layout.rank if sampler.layout else None
     batches = noise_batches(target, rng)  # shared, so that noise cancels in each gain
     first = elbos = gaussian_elbos(target, guide, batches)
-    current, gains, skipped = guide, {}, {}
+    current, gains, skipped = guide, dict[str, Estimate](), dict[str, str]()
     for step in ("optimization", "factorization"):
         if step == "factorization" and target.dim > DENSE_LIMIT:
             skipped[step] = f"a full covariance is not built above {DENSE_LIMIT} dimensions"

@@ -13,6 +13,7 @@ from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
 from ..numerics.low_rank import low_rank, low_rank_factors
 from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
+from ..posterior.starts import Starts
 from ..posterior.target import Target
 
 
@@ -28,6 +29,17 @@ class GuideDraws:
 class Estimate:
     value: float
     se: float
+
+
+def set_up(guide: Any, target: Target, params: Mapping | None = None) -> FlatGuide:
+    """NumPyro's random start may miss a narrow support, and its errors name no site."""
+    try:
+        return FlatGuide(guide, target.model, params)
+    except (RuntimeError, ValueError):
+        rng = np.random.default_rng(0)
+        z, log_p = Starts(target, rng).usable(16)  # blames a site if nothing is finite
+        values = {name: value[log_p.argmax()] for name, value in target.constrain(z).items()}
+    return FlatGuide(guide, target.model, params, values)
 
 
 class GuideSampler:

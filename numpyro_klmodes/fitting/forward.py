@@ -10,7 +10,7 @@ from ..numerics.mixture import Mixture, fit_mixture, moments_of, single
 from ..posterior.estimate import TARGET_ESS, Budget, Posterior, estimate_posterior
 from .draws import write_gaussian
 from .mixture_guide import AutoGaussianMixture, mixture_params
-from .solutions import MAX_STEPS, Fitter, Solution
+from .solutions import Fitter, Solution
 from .svi import CustomLoss
 
 _STARTS, _MINIBATCH = 4, 64
@@ -46,7 +46,7 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
             "cannot compute: its flow has no inverse."
         ) from error
     params = fitter.params_at(fitter.rng.choice(posterior.z, _STARTS))
-    runs = runner.run(fitter.rng, params, max_steps=MAX_STEPS, progress_bar=fitter.progress_bar)
+    runs = runner.run(fitter.rng, params, progress_bar=fitter.progress_bar)
     best = int(runs.final_losses().argmin())
     converged = sound and bool(runs.converged[best])
     return fitter.solution_at(runs.params_of(best), converged, runs.losses[best])

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpyro.infer import autoguide
 
-from ..adapters.guide import FlatGuide
 from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
 from ..numerics.low_rank import low_rank, low_rank_factors
 from ..numerics.mixture import Mixture, single
 from ..posterior.estimate import Posterior
 from ..posterior.target import Target
-from .draws import GuideDraws, GuideSampler, write_gaussian
+from .draws import GuideDraws, GuideSampler, set_up, write_gaussian
 from .forward import mixture_of
 from .mixture_guide import AutoGaussianMixture, mixture_params
 from .polish import converge
@@ -39,7 +38,7 @@ class Rung:
 
     def as_guide(self, target: Target, rng: np.random.Generator) -> tuple[GuideSampler, dict]:
         def sampler_of(guide: Any) -> GuideSampler:
-            flat = FlatGuide(guide, target.model)
+            flat = set_up(guide, target)
             return GuideSampler(flat, target, flat.initial_params)
 
         model, components = target.model.continuous, self.mixture.components

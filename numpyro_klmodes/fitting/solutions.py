@@ -28,7 +28,6 @@ from .draws import (
 from .polish import distinct_optima
 from .svi import WINDOW, CustomLoss, ManyStarts, Runs, stacked
 
-MAX_STEPS = 30_000
 _SUMMARY_DRAWS = 2000
 
 
@@ -141,23 +140,26 @@ class Fitter:
         self, runner: ManyStarts, params: dict, symmetry: Symmetry | None, loss_is_elbo: bool
     ) -> list[Solution]:
         """Run SVI to the end, and group the starts whose draws agree."""
-        runs = runner.run(self.rng, params, max_steps=MAX_STEPS, progress_bar=self.progress_bar)
-        solutions: list[Solution] = []
-        seen: list[GuideDraws] = []
+        runs = runner.run(self.rng, params, progress_bar=self.progress_bar)
         final = self._final_losses(runner, runs)
-        for start in np.argsort([-estimate.value for estimate in final]):
-            params = runs.params_of(start)
-            draws = self.sampler.draw(self.rng, params, _SUMMARY_DRAWS)
-            twin = next((i for i, s in enumerate(seen) if _alike(draws, s, symmetry)), None)
-            if twin is not None:
-                solutions[twin] = replace(solutions[twin], starts=solutions[twin].starts + 1)
-                continue
-            solution = self.solution_at(params, bool(runs.converged[start]), runs.losses[start])
-            if loss_is_elbo and np.isnan(solution.elbo.value):
-                solution = replace(solution, elbo=final[start])
-            solutions.append(solution)
-            seen.append(draws)
-        return solutions
+        groups: list[tuple[GuideDraws, list[int]]] = []
+        for start in np.argsort([-estimate.value for estimate in final]).tolist():
+            draws = self.sampler.draw(self.rng, runs.params_of(start), _SUMMARY_DRAWS)
+            members = next((group for seen, group in groups if _alike(draws, seen, symmetry)), None)
+            if members is None:
+                groups.append((draws, members := []))
+            members.append(start)
+        # Where params are identified, the starts that share an optimum average out their noise.
+        layout = self.sampler.layout
+        identified = layout is not None and layout.rank is None and symmetry is None
+        solutions = []
+        for _, (best, *others) in groups:
+            pooled = [best, *(start for start in others if identified and runs.converged[start])]
+            params = jax.tree.map(lambda leaf, rows=pooled: leaf[rows].mean(axis=0), runs.params)
+            solution = self.solution_at(params, bool(runs.converged[best]), runs.losses[best])
+            elbo = final[best] if loss_is_elbo and np.isnan(solution.elbo.value) else solution.elbo
+            solutions.append(replace(solution, elbo=elbo, starts=1 + len(others)))
+        return sorted(solutions, key=lambda s: -s.elbo.value) if loss_is_elbo else solutions
 
     def solution_at(
         self, params: Mapping, converged: bool, losses: np.ndarray | None = None

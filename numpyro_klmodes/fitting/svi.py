@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from numpyro import optim
-from numpyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO
+from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 
 from ..adapters.guide import FlatGuide
 from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
@@ -18,7 +18,7 @@ from ..posterior.target import Target
 
 WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
 _STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
-_AVERAGED_WINDOWS = 4
+MAX_STEPS = 30_000
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,12 @@ class Runs:
         return np.nan_to_num(recent, nan=np.inf, posinf=np.inf)
 
 
-@dataclass(frozen=True)
-class CustomLoss:
+class CustomLoss(ELBO):
     """A function of (key, params) in the form that `SVI` calls."""
 
-    function: Callable
+    def __init__(self, function: Callable) -> None:
+        super().__init__()
+        self.function = function
 
     def loss_with_mutable_state(self, key: Any, params: Any, *_: Any, **__: Any) -> dict:
         return {"loss": self.function(key, params), "mutable_state": None}
@@ -66,7 +67,6 @@ class ManyStarts:
         make_loss: Callable[[jax.Array], Any],
         example_params: Mapping,
         count: int,
-        model: Callable | None = None,
     ) -> None:
         self._target = target
         args, kwargs = target.model.args, target.model.kwargs
@@ -74,7 +74,7 @@ class ManyStarts:
         def window(row: tuple) -> tuple:
             params, step_size, key, point = row
             loss = make_loss(point)
-            svi = SVI(model or target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
+            svi = SVI(target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
             first = svi.init(as_key(key), *args, init_params=params, **kwargs)
             origin, unravel = ravel_pytree(svi.optim.get_params(first.optim_state))
 
@@ -91,6 +91,7 @@ class ManyStarts:
                 )
                 return (new._replace(optim_state=kept), position, total + position), loss
 
+            losses: jax.Array
             (_, last, total), losses = jax.lax.scan(
                 step, (first, origin, 0 * origin), length=WINDOW
             )
@@ -112,12 +113,13 @@ class ManyStarts:
         rng: np.random.Generator,
         params: dict,
         *,
-        max_steps: int,
         progress_bar: bool,
+        max_steps: int = MAX_STEPS,
         step_sizes: tuple[float, ...] = _STEP_SIZES,
-        patience: int = _AVERAGED_WINDOWS,
+        patience: int | None = None,
     ) -> Runs:
         """Lower a start's step size once it has stood still for `patience` windows."""
+        patience = patience or self._target.affordable(3e4, 4, 12)
         params = jax.tree.map(np.array, params)
         count = len(jax.tree.leaves(params)[0])
         averages = jax.tree.map(np.array, params)

@@ -40,7 +40,7 @@ def moments_of(z: np.ndarray, *, dense: bool = True) -> Gaussian:
     centred = z - z.mean(axis=0)
     if not dense or z.shape[1] > DENSE_LIMIT:
         return Gaussian(z.mean(axis=0), centred.std(axis=0))
-    return Gaussian(z.mean(axis=0), np.linalg.qr(centred / np.sqrt(len(z)), mode="r").T)
+    return Gaussian(z.mean(axis=0), np.transpose(np.linalg.qr(centred / np.sqrt(len(z)), mode="r")))
 
 
 def fit_mixture(z: np.ndarray, count: int, *, dense: bool = True) -> Mixture:

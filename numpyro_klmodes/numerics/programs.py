@@ -71,12 +71,12 @@ class RowProgram:
         for start in range(0, count, self._size):
             stop = min(start + self._size, count)
             picks = np.minimum(np.arange(start, start + self._size), count - 1)
-            batch = structure.unflatten([leaf[picks] for leaf in leaves])
+            batch = jax.tree.unflatten(structure, [leaf[picks] for leaf in leaves])
             outputs, layout = jax.tree.flatten(self._program.on_device(batch, *shared))
             results = results or [np.empty((count, *o.shape[1:]), o.dtype) for o in outputs]
             for result, output in zip(results, outputs, strict=True):
                 result[start:stop] = np.asarray(output)[: stop - start]
-        return layout.unflatten(results)
+        return jax.tree.unflatten(layout, results)
 
 
 def random_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -173,9 +173,9 @@ class Sampler:
             if narrower and frame.distance2(other.loc) < reach:
                 return True
         z = self.draws_in(mode)[0]
-        outermost = z[np.argsort(-frame.distance2(z))[:64]]
-        beyond = outermost + frame.stretch(self.rng.standard_normal(outermost.shape)) / 2
-        return bool(np.mean(self.target.log_density(beyond) == -np.inf) > 0.03)
+        some = np.vstack([z[np.argsort(-frame.distance2(z))[:64]], z[:: max(len(z) // 192, 1)]])
+        nearby = some + frame.stretch(np.random.default_rng(0).standard_normal(some.shape))
+        return bool(np.mean(self.target.log_density(nearby) == -np.inf) > 0.01)
 
     def reshape_partition(self, log_masses: np.ndarray) -> None:
         """Fit each mode's shape to its draws, and assign all draws again."""

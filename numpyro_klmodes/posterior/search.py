@@ -6,12 +6,14 @@ a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..numerics.climb import climb
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
 from ..numerics.gaussian_fit import GaussianFit, fit_gaussian
+from .improper import runaway_sites
 from .partition import Shape
 from .starts import Starts
 from .symmetry import Pivot, find_symmetry
@@ -20,7 +22,6 @@ from .target import Target
 NEGLIGIBLE = 12.0  # nats below the best mode
 _FLAT = 0.02  # slope, in sds, that counts as a peak
 _VALLEY = 0.3  # nats of ELBO
-_MAX_LOG = 300.0  # a logarithm this large is running off to infinity
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ class Search:
         return nearest if near and np.all(elbos > shoulders - _VALLEY) else None
 
     def _fit(self, seed: Gaussian) -> GaussianFit:
-        def fit(start: Gaussian, noise: np.ndarray, **options: int) -> GaussianFit:
+        def fit(start: Gaussian, noise: np.ndarray, **options: Any) -> GaussianFit:
             return fit_gaussian(
                 self._target.with_gradients,
                 start,
@@ -200,13 +201,12 @@ class Search:
     def _converge(self, seed: Gaussian) -> Gaussian:
         """Converge `seed`, and keep it if it is new."""
         fit = self._fit(seed)
-        gaussian, model = fit.gaussian, self._target.model
-        if self.candidates and fit.elbo == -np.inf:
+        gaussian = fit.gaussian
+        is_best = not self.candidates or fit.elbo > self.best.elbo + 1
+        if self.candidates and not is_best and (fit.elbo == -np.inf or fit.ran_away):
             return self.best.gaussian
-        runaway = fit.runaway_axes | (~model.is_real & (np.abs(gaussian.loc) > _MAX_LOG))
-        if runaway.any():
-            if not self.candidates or fit.elbo > self.best.elbo:
-                self.runaway_sites = [n for n, s in model.latents.items() if runaway[s.span].any()]
+        if is_best and (sites := runaway_sites(self._target, self._rng, fit)):
+            self.runaway_sites = sites
             if self.candidates:
                 return self.best.gaussian
             gaussian = Gaussian(seed.loc, np.ones(seed.dim))

@@ -8,6 +8,7 @@ from ..numerics.gaussian import Gaussian
 from .target import Target
 
 _MAX_LOG = 30.0  # bound on coordinates that are logarithms or logits
+_CAUTIOUS_SCALE = 1.5
 _PRIOR_POOL_ELEMENTS = 2**21
 
 
@@ -29,6 +30,9 @@ class Starts:
 
     def _scales(self, count: int, low: float, high: float) -> np.ndarray:
         """Rising, so that neighbouring rows have like scales."""
+        high = (
+            min(high, max(low, _CAUTIOUS_SCALE)) if self._target.model.cost.may_not_halt else high
+        )
         return np.geomspace(low, high, count + 2)[1:-1, None]
 
     def _from_prior(self, count: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import singledispatch
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from ..results.reference import Reference
 from ..results.report import Report
 from ..results.verdicts import Finding, Verdict
 
-Block = str | Finding | pd.DataFrame
+Block: TypeAlias = str | Finding | pd.DataFrame
 _MAX_FINDINGS, _MAX_ROWS, _MAX_MODES, _MAX_MEANS = 3, 5, 3, 4
 
 
@@ -112,7 +112,7 @@ def _(comparison: Comparison) -> Iterator[Block]:
         others = f" The same fault is in {', '.join(names[1:])}." if names[1:] else ""
         yield Finding(f"{names[0]}, {code}", comparison[names[0]].findings[0].message + others)
     first = next(iter(comparison))
-    yield f"{_about(comparison[first].reference)}\nEach item is a full report: comparison[{first!r}]."
+    yield f"{_about(comparison[first].reference)}\nPrint comparison[{first!r}] for more."
 
 
 @blocks.register

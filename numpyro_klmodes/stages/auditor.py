@@ -52,13 +52,12 @@ class Auditor:
         self._source = ReferenceSource(
             reference, target, fold=options.fold_relabellings, progress_bar=options.progress_bar
         )
-        labels = self._given or options
         self._quantities = Quantities(
             target,
             var_names=options.var_names,
             derived=options.derived,
-            coords=options.coords or labels.coords,
-            dims=options.dims or labels.dims,
+            coords=options.coords or self._source.coords,
+            dims=options.dims or self._source.dims,
         )
 
     def find_posterior(self, subjects: Sequence[Subject]) -> None:
@@ -93,10 +92,10 @@ class Auditor:
 
     def reports(self, subjects: Sequence[Subject]) -> list[Report]:
         """One report for each subject, all sharing the final reference."""
-        measured = [(self._measure(subject), self.posterior) for subject in subjects]
+        first = [(self._measure(subject), self.posterior) for subject in subjects]
         measured = [
             result if posterior is self.posterior else self._measure(subject)
-            for subject, (result, posterior) in zip(subjects, measured, strict=True)
+            for subject, (result, posterior) in zip(subjects, first, strict=True)
         ]
         reference = self._reference(measured[-1][2])
         return [self._report(s, *m, reference) for s, m in zip(subjects, measured, strict=True)]
@@ -184,12 +183,12 @@ class Auditor:
             message = f"Your run was replaced by a new reference, because {reason}."
             yield Finding("reference_corrected", message)
         for name, kept in self._quantities.sampled.items():
-            message = f"{name} is too large to check whole; its rows are {len(kept):,} evenly spaced entries."
+            message = f"{name} is too large to check whole: {len(kept):,} spaced entries are."
             yield Finding("rows_sampled", message)
 
 
 def _as_improper(report: Report) -> Report:
-    """No guide can match a posterior that does not exist, and the reference's draws mean nothing."""
+    """No guide matches a posterior that does not exist, and the reference means nothing."""
     problem = report.reference.problems[0]
     unknown = report.variance.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])
     variance = report.variance.assign(**dict.fromkeys(unknown, np.nan))

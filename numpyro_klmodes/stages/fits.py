@@ -12,7 +12,7 @@ from numpyro.infer.autoguide import AutoGuide
 from ..adapters.guide import FlatGuide
 from ..adapters.inputs import check_count
 from ..adapters.model import FlatModel
-from ..fitting.draws import GuideSampler
+from ..fitting.draws import GuideSampler, set_up
 from ..fitting.forward import fit_forward
 from ..fitting.propagation import fit_by_propagation
 from ..fitting.solutions import Fitter, Solution
@@ -45,13 +45,14 @@ def check_fit_options(init: Mapping | None, num_starts: int | None, divergence: 
         raise ValueError("divergence='forward' has no use for init; leave it out.")
 
 
-def built_guide(guide: Any, model: FlatModel) -> FlatGuide:
+def built_guide(guide: Any, target: Target) -> FlatGuide:
     """The guide, made from the model if it is a class or a factory."""
+    model = target.model
     made = _is_factory(guide, model)
     instance = guide(model.continuous) if made else guide
     if made and isinstance(instance, AutoGuide):
         instance._forward_mode_differentiation |= model.forward_mode
-    return FlatGuide(instance, model)
+    return set_up(instance, target)
 
 
 def _is_factory(guide: Any, model: FlatModel) -> bool:
@@ -79,7 +80,7 @@ def fit_guide(
     progress_bar: bool,
 ) -> tuple[Fit, GuideSampler]:
     target.start_compiling("gradient_program", "prior_program", "constrain_program")
-    fitter = Fitter(built_guide(guide, target.model), target, rng, progress_bar)
+    fitter = Fitter(built_guide(guide, target), target, rng, progress_bar)
     name = divergence if isinstance(divergence, str) else type(divergence).__name__
     if name == "forward":
         solutions = [fit_forward(fitter, fold)]

@@ -35,7 +35,10 @@ class ReferenceSource:
         self._target, self._fold, self._progress_bar = target, fold, progress_bar
         self._stored: Posterior | None = None
         self._user_values, self._user_diverged = None, False
+        self.coords: dict[str, Any] = {}
+        self.dims: dict[str, list[str]] = {}
         if isinstance(given, Reference):
+            self.coords, self.dims = given.coords, given.dims
             self._stored = given._posterior
             if given._posterior.target is not target:
                 _check_same_density(given._posterior, target)
@@ -44,7 +47,7 @@ class ReferenceSource:
             draws = read_draws(given, "reference")
             shapes = {name: site.shape for name, site in target.model.latents.items()}
             self._user_values = draws.matching(shapes, "reference")
-            self._user_diverged = draws.diverged
+            self._user_diverged, self.coords, self.dims = draws.diverged, draws.coords, draws.dims
         elif given != "nuts":
             raise ValueError(f"reference must be 'nuts', a Reference or draws, not {given!r}.")
         start_compiling(target)

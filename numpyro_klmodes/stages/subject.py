@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from numpyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
-from ..adapters.guide import FlatGuide, parts_of
-from ..fitting.draws import GuideSampler
+from ..adapters.guide import parts_of
+from ..fitting.draws import GuideSampler, set_up
 from ..posterior.target import Target
 
 _MARK = "_klmodes_fitted_for"
@@ -23,7 +23,7 @@ class Subject:
 
     @classmethod
     def of(cls, guide: Any, params: Mapping, target: Target, divergence: str | None) -> "Subject":
-        sampler = GuideSampler(FlatGuide(guide, target.model), target, params)
+        sampler = GuideSampler(set_up(guide, target, params), target, params)
         return cls(sampler, params, divergence or _marked_divergence(guide, params))
 
     @property

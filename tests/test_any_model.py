@@ -1,0 +1,278 @@
+"""Every kind of site and handler, against exact answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from numpyro.infer.reparam import LocScaleReparam
+from scipy import special, stats
+
+from .helpers import (
+    assert_evidence,
+    assert_moments,
+    audit,
+    codes,
+    compare,
+    fit,
+    fixed_guide,
+    reference,
+    regression,
+    regression_data,
+    regression_posterior,
+    repair,
+    run_svi,
+)
+
+
+def test_supports():
+    exact = {
+        "positive": dist.Gamma(5.0, 2.0),
+        "interval": dist.Beta(3.0, 5.0),
+        "simplex": dist.Dirichlet(np.array([3.0, 4.0, 5.0])),
+        "cholesky": dist.LKJCholesky(3, 3.0),
+        "angle": dist.VonMises(0.5, 8.0),
+    }
+
+    def model():
+        fixed_guide(**exact)()
+        numpyro.sample("ordered", ordered)
+
+    ordered = dist.TransformedDistribution(
+        dist.Normal(np.zeros(2), 0.3).to_event(1), dist.transforms.OrderedTransform()
+    )
+    report = audit(model, fixed_guide(**exact, ordered=ordered), {})
+    assert report.verdict == "trustworthy"
+    assert_evidence(report.reference, 0.0)
+    assert report.kl.total == pytest.approx(0, abs=0.03)
+    for name in ("positive", "interval", "simplex"):
+        assert_moments(report.reference.samples[name], exact[name].mean, np.sqrt(exact[name].variance), 4.5)
+    assert report.variance.loc["cholesky[0, 0]", "posterior_sd"] == 0
+
+
+def test_very_wide_bounds():
+    def model():
+        x = numpyro.sample("x", dist.Uniform(-1e6, 1e6))
+        numpyro.sample("y", dist.Normal(x, 0.01), obs=3.0)
+
+    report = compare(model, [AutoNormal])["AutoNormal"]
+    assert_moments(report.reference.samples["x"], 3.0, 0.01)
+    assert_evidence(report.reference, -np.log(2e6))
+
+
+def test_dependent_support():
+    def model():
+        upper = numpyro.sample("upper", dist.Gamma(8.0, 4.0))
+        x = numpyro.sample("x", dist.Uniform(0, upper))
+        numpyro.factor("hump", dist.Beta(4.0, 2.0, validate_args=False).log_prob(x / upper))
+
+    guide = AutoNormal(model, init_loc_fn=numpyro.infer.init_to_value(values={"upper": 3.0}))
+    params = {"upper_auto_loc": 0.6, "upper_auto_scale": 0.35, "x_auto_loc": 0.0, "x_auto_scale": 0.7}
+    report = audit(model, guide, params)
+    assert_moments(report.reference.samples["upper"], 2.0, np.sqrt(0.5), 3.75)
+    assert report.verdict == "unreliable"
+    assert codes(report)[0] == "outside_support"
+    assert report.kl.total == np.inf
+    better = repair(report)
+    assert better.report.verdict == "trustworthy"
+    draws = numpyro.infer.Predictive(better.guide, params=better.params, num_samples=500)(jax.random.key(1))
+    assert (draws["x"] < draws["upper"]).all()
+
+
+def test_handlers_plates_and_deterministic_sites():
+    y = np.array([[1.0, np.nan, 3.0], [0.5, 2.0, -1.0]])
+    seen = np.isfinite(y)
+
+    def model():
+        with numpyro.plate("column", 3), numpyro.plate("row", 2):
+            with handlers.reparam(config={"x": LocScaleReparam(0)}):
+                x = numpyro.sample("x", dist.Normal(0, 2))
+            with handlers.mask(mask=seen), handlers.scale(scale=3.0):
+                numpyro.sample("y", dist.Normal(x, 1), obs=y)
+        with handlers.scope(prefix="inner"), handlers.scale(scale=2.0):
+            numpyro.sample("rate", dist.Gamma(6.0, 1.0))  # squared, it is Gamma(11, 2)
+        numpyro.deterministic("constant", jnp.ones(2))
+        numpyro.deterministic("positive", x[1, 0] > 0)
+        numpyro.deterministic("huge", x[0, 0] + jnp.zeros((300, 400)))
+
+    report = compare(model, [AutoNormal], coords={"row": ["a", "b"]})["AutoNormal"]
+    precision = 0.25 + 3 * seen
+    samples = report.reference.samples
+    assert_moments(samples["x"], 3 * np.nan_to_num(y) / precision, precision**-0.5)
+    assert_moments(samples["inner/rate"], 5.5, np.sqrt(11) / 2, 3.6)
+    assert report.verdict == "trustworthy"
+    assert {"x[a, 0]", "constant[1]", "positive", "huge[299, 399]"} <= set(report.variance.index)
+    assert "rows_sampled" in codes(report)
+    assert report.draws["guide"].posterior["x_decentered"].dims == ("chain", "draw", "row", "column")
+    assert len(str(report).splitlines()) <= 24
+
+
+def test_scan_with_float32_constants():
+    y = jnp.asarray([0.3, 1.0, 0.2, -0.5, 0.4], jnp.float32)
+
+    def model():
+        def step(previous, observed):
+            state = numpyro.sample("state", dist.Normal(previous, 1))
+            numpyro.sample("y", dist.Normal(state, 1), obs=observed)
+            return state, None
+
+        scan(step, y[0] * 0, y)
+
+    prior = np.minimum.outer(np.arange(1, 6), np.arange(1, 6))
+    cov = np.linalg.inv(np.linalg.inv(prior) + np.eye(5))
+    report = compare(model, [AutoMultivariateNormal])["AutoMultivariateNormal"]
+    assert_moments(report.reference.samples["state"], cov @ y, np.sqrt(np.diag(cov)))
+    assert report.verdict == "trustworthy"
+
+
+def test_fitted_model_params():
+    y = np.array([4.0, 5.0, 6.0])
+
+    def model():
+        centre = numpyro.param("centre", 0.0)
+        x = numpyro.sample("x", dist.Normal(centre, 1))
+        numpyro.deterministic("offset", x - centre)
+        numpyro.sample("y", dist.Normal(x, 1), obs=y)
+
+    result = compare(model)
+    for name, report in result.items():
+        assert result.fits[name].params["centre"] == pytest.approx(5, abs=0.1)
+        assert report.verdict == "trustworthy"
+        assert report.variance.loc["offset", "guide_mean"] == pytest.approx(0, abs=0.1)
+    params = {"centre": 1.0, "x_auto_loc": 4.0, "x_auto_scale": 0.5}
+    assert audit(model, AutoNormal(model), params).verdict == "trustworthy"
+
+
+def test_bayesian_flax_module():
+    from flax import nnx
+    from numpyro.contrib.module import random_nnx_module
+
+    x, y = regression_data()
+    layer = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
+
+    def model(x, y):
+        net = random_nnx_module("net", layer, dist.Normal(0, 5))
+        numpyro.sample("y", dist.Normal(net(x)[:, 0], 1), obs=y)
+
+    mean, cov = regression_posterior(x, y)
+    report = compare(model, [AutoMultivariateNormal], model_args=(x, y))["AutoMultivariateNormal"]
+    assert_moments(report.reference.samples["net/kernel"][..., 0], mean, np.sqrt(np.diag(cov)))
+    assert report.verdict == "trustworthy"
+
+
+def test_subsampled_plates_are_audited_on_all_data():
+    y = np.random.default_rng(0).normal(1, 1.5, 30)
+
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 10))
+        with numpyro.plate("rows", 30, subsample_size=5):
+            local = numpyro.sample("local", dist.Normal(0, 0.3))
+            numpyro.sample("y", dist.Normal(mu + local, 1), obs=numpyro.subsample(y, 0))
+
+    report = compare(model, [AutoNormal], model_args=(jnp.asarray(y),))["AutoNormal"]
+    precision = 0.01 + 30 / 1.09
+    assert_moments(report.reference.samples["mu"], y.sum() / 1.09 / precision, precision**-0.5)
+    assert len(report.variance) == 31
+    assert report.verdict == "trustworthy"
+
+
+def test_discrete_latents_are_summed_out():
+    y = np.random.default_rng(0).normal(np.repeat([0.0, 3.0], [20, 10]))
+
+    def model(y):
+        share = numpyro.sample("share", dist.Beta(2, 2))
+        with numpyro.plate("rows", len(y)):
+            label = numpyro.sample("label", dist.Bernoulli(share))
+            mean = numpyro.deterministic("mean", 3.0 * label)
+            numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    grid = np.linspace(0, 1, 4001)[1:-1, None]
+    log_p = np.log(grid * stats.norm.pdf(y, 3) + (1 - grid) * stats.norm.pdf(y)).sum(1)
+    weights = special.softmax(log_p + stats.beta.logpdf(grid[:, 0], 2, 2))
+    mean = weights @ grid[:, 0]
+    report = compare(model, [AutoNormal], model_args=(y,))["AutoNormal"]
+    assert_moments(report.reference.samples["share"], mean, np.sqrt(weights @ (grid[:, 0] - mean) ** 2))
+    assert list(report.variance.index) == ["share"]
+    assert report.verdict == "trustworthy"
+
+
+def test_forward_mode_only():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 1))
+        _, total = jax.lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + x), (0, 0.0))
+        numpyro.sample("y", dist.Normal(total, 1), obs=2.0)
+
+    report = compare(model, [AutoNormal])["AutoNormal"]
+    assert_moments(report.reference.samples["x"], 0.6, np.sqrt(0.1))
+    assert report.verdict == "trustworthy"
+
+
+@pytest.fixture(scope="module")
+def regression_reference():
+    return reference(regression, model_args=regression_data())
+
+
+@pytest.mark.parametrize("kind", ["jax", "pandas", "lists", "pytree", "closure"])
+def test_data_in_any_container(kind, regression_reference):
+    x, y = regression_data()
+
+    def from_tree(data, label, columns):
+        assert label == "text"
+        regression(data["x"][:, :columns], data["y"][0])
+
+    model, args = {
+        "jax": (regression, (jnp.asarray(x), jnp.asarray(y))),
+        "pandas": (regression, (pd.DataFrame(x), pd.Series(y))),
+        "lists": (regression, [x.tolist(), y.tolist()]),
+        "pytree": (from_tree, ({"y": (y,), "x": x}, "text", 3)),
+        "closure": (lambda: regression(x, y), ()),
+    }[kind]
+    mean, cov = regression_posterior(x, y)
+    guide = fixed_guide(beta=dist.MultivariateNormal(mean, cov))
+    # A stored reference is accepted only if the log density is the same.
+    report = audit(model, guide, {}, model_args=args, reference=regression_reference)
+    assert report.verdict == "trustworthy"
+    assert abs(report.kl.total) < 0.01
+
+
+def test_closed_over_data_survives_in_both_precisions():
+    x, y = regression_data()
+
+    def model():
+        regression(x, y)
+
+    guide = AutoNormal(model)
+    result = run_svi(model, guide, step_size=0.1)
+    single = audit(model, guide, result)
+    assert not jax.config.jax_enable_x64
+    assert run_svi(model, guide, steps=2).params["beta_auto_loc"].dtype == np.float32
+    with jax.enable_x64():
+        wide = fit(regression, model_args=regression_data())
+        double = audit(regression, wide.guide, wide.params, model_args=regression_data())
+    assert wide.params["beta_auto_loc"].dtype == np.float64
+    assert single.verdict == double.verdict == "trustworthy"
+    assert single.log_evidence == pytest.approx(double.log_evidence, abs=0.01)
+
+
+def test_derived_quantities_and_var_names():
+    x, y = regression_data(rho=0.9)
+
+    def model(x, y):
+        numpyro.sample("free", dist.Normal(2, 3))
+        regression(x, y)
+
+    result = fit(model, model_args=(x, y))
+    options = {"model_args": (x, y), "derived": lambda draw: {"total": draw["beta"].sum()}}
+    whole = audit(model, result.guide, result.params, **options)
+    exact_sd = np.sqrt(regression_posterior(x, y)[1].sum())
+    assert whole.variance.loc["total", "posterior_sd"] == pytest.approx(exact_sd, rel=0.05)
+    assert list(whole.variance["verdict"].iloc[:2]) == ["trustworthy", "unreliable"]
+    options |= {"reference": whole.reference, "derived": lambda draw: {"twice": 2 * float(draw["free"])}}
+    part = audit(model, result.guide, result.params, var_names=["free", "twice"], **options)
+    assert part.verdict == "trustworthy"
+    assert part.variance.loc["twice", "posterior_sd"] == pytest.approx(6, rel=0.05)
