@@ -6,11 +6,11 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .posterior.target import Target
 from .results.fit import Fit
 from .results.report import Report
 from .results.verdicts import Tolerances
 from .stages.auditor import Auditor, Options
+from .stages.reference import target_for
 from .stages.subject import Subject
 
 
@@ -44,8 +44,8 @@ def audit(
     model_args, model_kwargs
         The arguments that `svi.run` passed on to the model.
     reference
-        "nuts"; the `Reference` of an earlier call; or your own run as an `MCMC`, `DataTree`,
-        `InferenceData` or dict of draws, which is checked before it is believed.
+        "nuts"; "local", which uses no MCMC; the `Reference` of an earlier call; or your own run
+        as an `MCMC`, `DataTree`, `InferenceData` or dict of draws, which is checked first.
     var_names
         The sites and derived quantities to report on. The verdict covers only these.
     derived
@@ -62,7 +62,7 @@ def audit(
     rng = generator_from(rng_key)
     divergence = params.divergence if isinstance(params, Fit) else None
     params = checked_params(params.params if isinstance(params, Fit) else params)
-    target = Target(FlatModel(model, model_args, model_kwargs, fixed=params))
+    target = target_for(FlatModel(model, model_args, model_kwargs, fixed=params), reference)
     options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
     auditor = Auditor(target, rng, reference, options)
     subjects = [Subject.of(guide, params, target, divergence)]

@@ -7,11 +7,11 @@ from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .posterior.target import Target
 from .results.comparison import Comparison
 from .results.verdicts import Tolerances
 from .stages.auditor import Auditor, Options
 from .stages.entries import as_comparison, fitted, named_entries, shared_model_params
+from .stages.reference import target_for
 
 
 def compare(
@@ -42,7 +42,7 @@ def compare(
     """
     rng = generator_from(rng_key)
     entries = named_entries(guides)
-    target = Target(FlatModel(model, model_args, model_kwargs))
+    target = target_for(FlatModel(model, model_args, model_kwargs), reference)
     options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
     shared: dict[str, Any] = {}
     if target.model.own_params:

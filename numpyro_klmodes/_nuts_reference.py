@@ -6,7 +6,8 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import check_count, generator_from
 from .adapters.model import FlatModel
-from .posterior.estimate import MAX_DRAWS, TARGET_ESS, Budget, estimate_posterior
+from .posterior.estimate import estimate_posterior
+from .posterior.pooled import MAX_DRAWS, TARGET_ESS, Budget
 from .posterior.target import Target
 from .results.reference import Reference
 from .stages.quantities import Quantities

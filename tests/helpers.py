@@ -53,7 +53,9 @@ def run_svi(model, guide, *args, steps=2000, step_size=0.02, particles=8, **kwar
 def assert_moments(samples, mean, sd, kurtosis=3.0, ess=3500):
     """Within 4.5 Monte Carlo errors, for (chain, draw, ...) samples."""
     assert np.all(np.abs(samples.mean((0, 1)) - mean) <= 4.5 * np.asarray(sd) / np.sqrt(ess))
-    np.testing.assert_allclose(samples.std((0, 1)), sd, rtol=4.5 * np.sqrt((kurtosis - 1) / 4 / ess))
+    np.testing.assert_allclose(
+        samples.std((0, 1)), sd, rtol=4.5 * np.sqrt((kurtosis - 1) / 4 / ess)
+    )
 
 
 def assert_evidence(found, exact):
@@ -79,4 +81,9 @@ def regression_posterior(x, y):
 
 
 def loc_and_scale(params):
-    return [float(np.squeeze(v)) for suffix in ("loc", "scale") for n, v in params.items() if n.endswith(suffix)]
+    return [
+        float(np.squeeze(v))
+        for suffix in ("loc", "scale")
+        for n, v in params.items()
+        if n.endswith(suffix)
+    ]

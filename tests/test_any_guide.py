@@ -23,7 +23,10 @@ def model():
 
 def hand_written():
     positive = dist.constraints.positive
-    loc, scale = numpyro.param("m", np.zeros(3)), numpyro.param("s", np.ones(3), constraint=positive)
+    loc, scale = (
+        numpyro.param("m", np.zeros(3)),
+        numpyro.param("s", np.ones(3), constraint=positive),
+    )
     numpyro.sample("zeta", dist.Normal(loc[:2], scale[:2]).to_event(1))
     numpyro.sample("alpha", dist.LogNormal(loc[2], scale[2]))
 
@@ -32,7 +35,9 @@ def guide_list(model):
     guide = autoguide.AutoGuideList(model)
     seeded = handlers.seed(model, 0)
     guide.append(autoguide.AutoNormal(handlers.block(seeded, hide=["alpha"])))
-    guide.append(autoguide.AutoLaplaceApproximation(handlers.block(seeded, hide=["zeta"]), prefix="l"))
+    guide.append(
+        autoguide.AutoLaplaceApproximation(handlers.block(seeded, hide=["zeta"]), prefix="l")
+    )
     return guide
 
 
@@ -71,7 +76,9 @@ def test_guide_without_a_density_still_gets_tables(kind, shared):
     result = run_svi(model, guide, step_size=0.05, particles=2)
     report = audit(model, guide, result, reference=shared)
     drawn = Predictive(guide, params=result.params, num_samples=4000)(KEY)["alpha"]
-    assert report.variance.loc["alpha", "guide_sd"] == pytest.approx(float(drawn.std()), rel=0.08, abs=1e-5)
+    assert report.variance.loc["alpha", "guide_sd"] == pytest.approx(
+        float(drawn.std()), rel=0.08, abs=1e-5
+    )
     assert report.modes["guide_mass"].iloc[0] == 1
     assert report.kl.total is None
     assert np.isnan(report.elbo)

@@ -51,7 +51,9 @@ def test_supports():
     assert_evidence(report.reference, 0.0)
     assert report.kl.total == pytest.approx(0, abs=0.03)
     for name in ("positive", "interval", "simplex"):
-        assert_moments(report.reference.samples[name], exact[name].mean, np.sqrt(exact[name].variance), 4.5)
+        assert_moments(
+            report.reference.samples[name], exact[name].mean, np.sqrt(exact[name].variance), 4.5
+        )
     assert report.variance.loc["cholesky[0, 0]", "posterior_sd"] == 0
 
 
@@ -72,7 +74,12 @@ def test_dependent_support():
         numpyro.factor("hump", dist.Beta(4.0, 2.0, validate_args=False).log_prob(x / upper))
 
     guide = AutoNormal(model, init_loc_fn=numpyro.infer.init_to_value(values={"upper": 3.0}))
-    params = {"upper_auto_loc": 0.6, "upper_auto_scale": 0.35, "x_auto_loc": 0.0, "x_auto_scale": 0.7}
+    params = {
+        "upper_auto_loc": 0.6,
+        "upper_auto_scale": 0.35,
+        "x_auto_loc": 0.0,
+        "x_auto_scale": 0.7,
+    }
     report = audit(model, guide, params)
     assert_moments(report.reference.samples["upper"], 2.0, np.sqrt(0.5), 3.75)
     assert report.verdict == "unreliable"
@@ -80,7 +87,9 @@ def test_dependent_support():
     assert report.kl.total == np.inf
     better = repair(report)
     assert better.report.verdict == "trustworthy"
-    draws = numpyro.infer.Predictive(better.guide, params=better.params, num_samples=500)(jax.random.key(1))
+    draws = numpyro.infer.Predictive(better.guide, params=better.params, num_samples=500)(
+        jax.random.key(1)
+    )
     assert (draws["x"] < draws["upper"]).all()
 
 
@@ -108,7 +117,12 @@ def test_handlers_plates_and_deterministic_sites():
     assert report.verdict == "trustworthy"
     assert {"x[a, 0]", "constant[1]", "positive", "huge[299, 399]"} <= set(report.variance.index)
     assert "rows_sampled" in codes(report)
-    assert report.draws["guide"].posterior["x_decentered"].dims == ("chain", "draw", "row", "column")
+    assert report.draws["guide"].posterior["x_decentered"].dims == (
+        "chain",
+        "draw",
+        "row",
+        "column",
+    )
     assert len(str(report).splitlines()) <= 24
 
 
@@ -196,7 +210,9 @@ def test_discrete_latents_are_summed_out():
     weights = special.softmax(log_p + stats.beta.logpdf(grid[:, 0], 2, 2))
     mean = weights @ grid[:, 0]
     report = compare(model, [AutoNormal], model_args=(y,))["AutoNormal"]
-    assert_moments(report.reference.samples["share"], mean, np.sqrt(weights @ (grid[:, 0] - mean) ** 2))
+    assert_moments(
+        report.reference.samples["share"], mean, np.sqrt(weights @ (grid[:, 0] - mean) ** 2)
+    )
     assert list(report.variance.index) == ["share"]
     assert report.verdict == "trustworthy"
 
@@ -272,7 +288,10 @@ def test_derived_quantities_and_var_names():
     exact_sd = np.sqrt(regression_posterior(x, y)[1].sum())
     assert whole.variance.loc["total", "posterior_sd"] == pytest.approx(exact_sd, rel=0.05)
     assert list(whole.variance["verdict"].iloc[:2]) == ["trustworthy", "unreliable"]
-    options |= {"reference": whole.reference, "derived": lambda draw: {"twice": 2 * float(draw["free"])}}
+    options |= {
+        "reference": whole.reference,
+        "derived": lambda draw: {"twice": 2 * float(draw["free"])},
+    }
     part = audit(model, result.guide, result.params, var_names=["free", "twice"], **options)
     assert part.verdict == "trustworthy"
     assert part.variance.loc["twice", "posterior_sd"] == pytest.approx(6, rel=0.05)

@@ -43,14 +43,18 @@ CASES = {
     "'site' is discrete": lambda: reference(one_site(dist.Poisson(2.0))),
     "limit is": lambda: reference(one_site(dist.Normal(np.zeros(10**6)))),
     "model must be": lambda: check(GUIDE, regression),
-    "swapped": lambda: check(fixed_guide(beta=dist.Normal(np.zeros(3)).to_event(1)), regression, {}),
+    "swapped": lambda: check(
+        fixed_guide(beta=dist.Normal(np.zeros(3)).to_event(1)), regression, {}
+    ),
     "params must be": lambda: check(regression, PARAMS, GUIDE),
     "guide must be": lambda: check(guide=AutoNormal),
     "rng_key": lambda: klm.audit(regression, KEY, GUIDE, PARAMS),
     "model_args must be a tuple": lambda: check(model_args=X),
     "model_args": lambda: check(model_args=()),
     "no draws of site 'beta'": lambda: check(reference={"other": np.zeros(100)}),
-    r"'beta' has shape \(3,\), but reference": lambda: check(reference={"beta": np.zeros((100, 4))}),
+    r"'beta' has shape \(3,\), but reference": lambda: check(
+        reference={"beta": np.zeros((100, 4))}
+    ),
     "reference must be": lambda: check(reference="hmc"),
     "var_names.*gamma": lambda: check(var_names=["gamma"]),
     "derived asks for 'gamma'": lambda: check(derived=lambda draw: {"a": draw["gamma"]}),

@@ -53,7 +53,9 @@ def test_a_displaced_mean_is_blamed_on_optimization():
     model = klm.models.correlated_gaussian(cov)
     params = {"x_auto_loc": delta, "x_auto_scale": np.sqrt([0.19, 0.19])}
     report = audit(model, AutoNormal(model), params)
-    assert report.kl.optimization == pytest.approx(delta @ np.linalg.solve(cov, delta) / 2, abs=0.03)
+    assert report.kl.optimization == pytest.approx(
+        delta @ np.linalg.solve(cov, delta) / 2, abs=0.03
+    )
     assert {"not_converged", "shifted", "too_narrow"} <= set(codes(report))
     better = repair(report)
     assert isinstance(better.guide, AutoMultivariateNormal)
@@ -80,7 +82,9 @@ def test_fit_converges_however_badly_scaled(guide):
     assert result.converged
     assert len(result.optima) == 1
     assert result.elbo == pytest.approx(exact, abs=0.01)
-    np.testing.assert_allclose(result.guide.median(result.params)["x"] / scales, mean / scales, atol=0.02)
+    np.testing.assert_allclose(
+        result.guide.median(result.params)["x"] / scales, mean / scales, atol=0.02
+    )
 
 
 def test_forward_fit_keeps_the_marginal_variances():

@@ -47,7 +47,9 @@ def test_copies_fold_into_one_row(count):
     optima = result.fits["AutoNormal"].optima
     assert optima["elbo"].iloc[1:].max() < optima["elbo"].iloc[0] - 5 or len(optima) == 1
     own = result.fits["AutoNormal"].params["mu_auto_loc"]
-    np.testing.assert_allclose(report.variance.filter(like="mu[", axis=0)["posterior_mean"], own, atol=0.05)
+    np.testing.assert_allclose(
+        report.variance.filter(like="mu[", axis=0)["posterior_mean"], own, atol=0.05
+    )
 
 
 def test_folding_can_be_turned_off():

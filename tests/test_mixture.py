@@ -25,7 +25,10 @@ def reports(comparison):
     guide, shared = comparison.fits["AutoNormal"].guide, comparison["AutoNormal"].reference
     return {
         optimum: audit(
-            MODEL, guide, {"x_auto_loc": optimum.loc, "x_auto_scale": optimum.scale}, reference=shared
+            MODEL,
+            guide,
+            {"x_auto_loc": optimum.loc, "x_auto_scale": optimum.scale},
+            reference=shared,
         )
         for optimum in (HEAVY, LIGHT, BROAD)
     }
@@ -90,7 +93,9 @@ def test_repair_covers_both_modes(reports):
     assert better.report.kl.total < 0.05
     draws = Predictive(better.guide, params=better.params, num_samples=4000)(KEY)["x"]
     assert np.mean(draws > 0) == pytest.approx(0.6, abs=0.035)
-    assert not np.array_equal(better.report.reference.samples["x"], reports[LIGHT].reference.samples["x"])
+    assert not np.array_equal(
+        better.report.reference.samples["x"], reports[LIGHT].reference.samples["x"]
+    )
 
 
 def test_comparison_shares_one_reference(comparison):
@@ -125,3 +130,9 @@ def test_forward_fit_matches_moments_and_is_not_called_unconverged(comparison):
     assert "not_converged" not in codes(audit(MODEL, result.guide, result.params, reference=shared))
     both = compare(MODEL, [comparison.fits["AutoNormal"], result], reference=shared)
     assert list(both.table["divergence"]) == ["reverse", "forward"]
+
+
+def test_fit_finds_a_broad_optimum_that_no_narrow_start_reaches():
+    best = klm.theory.mixture_optima(0.5, 2.7)[0]
+    result = fit(klm.models.two_component_mixture(0.5, 2.7))
+    np.testing.assert_allclose(loc_and_scale(result.params), best[:2], atol=0.03)

@@ -66,7 +66,9 @@ def test_a_stored_reference_serves_again(tmp_path):
 
 
 def test_a_guide_in_an_unknown_mode_renews_the_reference():
-    hidden = klm.models.gaussian_mixture([0.5, 0.5], [[0.0] * 6, [40.0] * 6], [np.eye(6), 1e-6 * np.eye(6)], 100.0)
+    hidden = klm.models.gaussian_mixture(
+        [0.5, 0.5], [[0.0] * 6, [40.0] * 6], [np.eye(6), 1e-6 * np.eye(6)], 100.0
+    )
     blind = reference(hidden)
     guide = fixed_guide(x=dist.Normal(hidden.mode_means["x"][1], 1e-3).to_event(1))
     report = audit(hidden, guide, {}, reference=blind)

@@ -28,13 +28,23 @@ def forty_gaussians():
     grid = np.stack(np.meshgrid(np.arange(8), np.arange(5)), -1).reshape(-1, 2) * 12.0 - 30
     rng = np.random.default_rng(0)
     weights = rng.dirichlet(np.full(40, 8.0))
-    return models.gaussian_mixture(weights, grid + rng.uniform(-1, 1, (40, 2)), [np.eye(2)] * 40, 50.0)
+    return models.gaussian_mixture(
+        weights, grid + rng.uniform(-1, 1, (40, 2)), [np.eye(2)] * 40, 50.0
+    )
 
 
 EXACT = {
     "far apart": (lambda: models.two_component_mixture(0.9, 8), 0.01, 0.05),
-    "1000 sds apart": (lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [1000.0]], [[[1.0]]] * 2, 1000.0), 0.01, 0.05),
-    "narrow": (lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [4.0]], [[[1.0]], [[1e-4]]], 10.0), 0.01, 0.05),
+    "1000 sds apart": (
+        lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [1000.0]], [[[1.0]]] * 2, 1000.0),
+        0.01,
+        0.05,
+    ),
+    "narrow": (
+        lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [4.0]], [[[1.0]], [[1e-4]]], 10.0),
+        0.01,
+        0.05,
+    ),
     "10-d": (lambda: models.random_gaussian_mixture(0), 0.02, 0.05),
     "forty": (forty_gaussians, 0.01, 0.05),
     "eggbox": (models.eggbox, 0.01, 0.1),
@@ -50,7 +60,9 @@ def test_masses_and_evidence(name):
     model = make()
     found = reference(model)
     assert found.reliable
-    np.testing.assert_allclose(found.modes["posterior_mass"], model.mode_masses, atol=mass_tolerance)
+    np.testing.assert_allclose(
+        found.modes["posterior_mass"], model.mode_masses, atol=mass_tolerance
+    )
     assert (found.modes["copies"] == 1).all()
     assert found.log_evidence == pytest.approx(model.log_evidence, abs=evidence_tolerance)
     for site in model.mean:
@@ -79,8 +91,13 @@ def test_period_of_a_sinusoid():
     log_p = stats.norm.logpdf(y, np.sin(2 * np.pi * times / grid[:, None]), 0.6).sum(1)
     found = reference(model)
     assert len(found.modes) > 3
-    assert found.log_evidence == pytest.approx(special.logsumexp(log_p) - np.log(len(grid)), abs=0.05)
-    drawn = np.searchsorted(np.sort(found.samples["period"].ravel()), grid) / found.samples["period"].size
+    assert found.log_evidence == pytest.approx(
+        special.logsumexp(log_p) - np.log(len(grid)), abs=0.05
+    )
+    drawn = (
+        np.searchsorted(np.sort(found.samples["period"].ravel()), grid)
+        / found.samples["period"].size
+    )
     assert np.abs(drawn - np.cumsum(special.softmax(log_p))).max() < 0.03
 
 
@@ -96,7 +113,9 @@ def test_banana_is_one_mode():
     assert_evidence(found, 0.0)
 
 
-@pytest.mark.parametrize("model", [models.funnel(), models.eight_schools(centered=True)], ids=["funnel", "schools"])
+@pytest.mark.parametrize(
+    "model", [models.funnel(), models.eight_schools(centered=True)], ids=["funnel", "schools"]
+)
 def test_funnel_is_one_mode_and_a_plainly_wrong_guide_still_fails(model):
     report = compare(model, [AutoNormal])["AutoNormal"]
     assert len(report.modes) == 1

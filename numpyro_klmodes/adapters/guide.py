@@ -1,22 +1,22 @@
 """A NumPyro guide as draws with their log density, in a model's flat coordinates."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Delta, biject_to
+from numpyro.distributions import Delta, biject_to, constraints
 from numpyro.infer import autoguide
-from numpyro.infer.initialization import init_to_value
 from numpyro.infer.svi import SVIRunResult
 from numpyro.infer.util import log_density
 from numpyro.primitives import Messenger
 
 from . import inputs
+from .guide_setup import parts_of, set_up_copy
 from .handlers import exact_density, is_data, is_latent
 from .model import FlatModel
 
@@ -44,32 +44,6 @@ def checked_params(params: Any) -> dict[str, Any]:
                 "stable_update=True to svi.run, or refit with klm.fit."
             )
     return dict(params)
-
-
-def parts_of(guide: Any) -> Iterator[Any]:
-    """The guides inside handlers and guide lists."""
-    if isinstance(guide, Messenger):
-        yield from parts_of(guide.fn)
-    elif isinstance(guide, autoguide.AutoGuideList):
-        for part in guide._guides:
-            yield from parts_of(part)
-    else:
-        yield guide
-
-
-def _detached(guide: Any) -> Any:
-    """A copy that can be set up and called without touching the user's object."""
-    if not isinstance(guide, autoguide.AutoGuide | Messenger):
-        return guide
-    clone = copy.copy(guide)
-    for name, value in vars(guide).items():
-        if name == "_guides":
-            clone._guides = [_detached(part) for part in value]
-        elif isinstance(guide, Messenger) and name == "fn":
-            clone.fn = _detached(value)
-        elif isinstance(value, dict | list):
-            setattr(clone, name, copy.copy(value))
-    return clone
 
 
 class _laplace_posteriors(Messenger):
@@ -111,27 +85,29 @@ class FlatGuide:
                 f"{guide if isinstance(guide, type) else type(guide).__name__}. The order of "
                 "arguments is rng_key, model, guide, params."
             )
-        self.guide, self.model = _detached(guide), model
-        for part in parts_of(self.guide) if init_values else ():
-            if isinstance(part, autoguide.AutoGuide):
-                part.init_loc_fn = init_to_value(values=self.in_user_precision(init_values or {}))
+        self.guide, self.model = set_up_copy(guide, model, init_values), model
+        self._initial = jax.jit(lambda: self._read_sites(params or {}))
+        self.param_types = self._initial.eval_shape()
 
+    @cached_property
+    def initial_params(self) -> dict[str, Any]:
+        return self._initial()
+
+    def _read_sites(self, params: Mapping) -> dict[str, Any]:
         def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
             initial = site["args"][0] if site["type"] == "param" and site["args"] else None
-            return (
-                (params or {}).get(site["name"]) if isinstance(initial, jax.core.Tracer) else None
-            )
+            value = params.get(site.get("name"))
+            fits = isinstance(initial, jax.core.Tracer) and np.shape(value) == initial.shape
+            return jnp.asarray(value, float) if fits and value is not None else None
 
-        # Eagerly, as SVI does: an autoguide keeps what it first sees.
-        seeded = handlers.seed(
-            handlers.substitute(self.guide, substitute_fn=instead_of_leaked_tracer), 0
-        )
-        trace = handlers.trace(seeded).get_trace(*model.args, **model.kwargs)
-        self.initial_params = {n: s["value"] for n, s in trace.items() if s["type"] == "param"}
+        model = self.model
+        guide = handlers.substitute(self.guide, substitute_fn=instead_of_leaked_tracer)
+        trace = handlers.trace(handlers.seed(guide, 0)).get_trace(*model.args, **model.kwargs)
+        own = {name: site for name, site in trace.items() if site["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
-        self._constraints = {
-            name: trace[name]["kwargs"].get("constraint") for name in self.initial_params
-        }
+        self._positive = [
+            name for name, site in own.items() if site["kwargs"].get("constraint") in _POSITIVE
+        ]
         observed = [name for name, site in trace.items() if is_data(site)]
         if observed and not model.has_data:
             raise ValueError(f"guide observes site {observed[0]!r}. Are model and guide swapped?")
@@ -142,6 +118,7 @@ class FlatGuide:
                 "the guide belongs to this model, and that model_args holds the observed data."
             )
         self.no_density = self._why_no_density(trace)
+        return {name: site["value"] for name, site in own.items()}
 
     def _why_no_density(self, trace: dict) -> str | None:
         if any(isinstance(part, _AUXILIARY_GUIDES) for part in parts_of(self.guide)):
@@ -175,7 +152,7 @@ class FlatGuide:
     def own_params(self, params: Mapping) -> dict[str, Any]:
         """The guide's entries of `params`, checked. NumPyro would use initial values for gaps."""
         own = {}
-        for name, initial in self.initial_params.items():
+        for name, initial in self.param_types.items():
             if name not in params:
                 raise ValueError(
                     f"params lacks {name!r}, which the guide needs; it holds "
@@ -185,30 +162,25 @@ class FlatGuide:
             own[name] = np.asarray(params[name], float) if is_array else params[name]
             if not is_array:
                 continue
-            if own[name].shape != jnp.shape(initial):
+            if own[name].shape != initial.shape:
                 raise ValueError(
                     f"params[{name!r}] has shape {own[name].shape}, but the guide needs "
-                    f"{jnp.shape(initial)}. Were they fitted to another model or other data?"
+                    f"{initial.shape}. Were they fitted to another model or other data?"
                 )
-            constraint = self._constraints[name]
-            if constraint is not None and constraint.event_dim == 0:
-                self._check_bounds(name, own[name], constraint)
+            if name in self._positive and not np.all(own[name] > 0):
+                raise ValueError(
+                    f"params[{name!r}] breaks its constraint to be positive. Pass constrained "
+                    "values, as svi.get_params(state) returns them."
+                )
         return own
-
-    @staticmethod
-    def _check_bounds(name: str, value: np.ndarray, constraint: Any) -> None:
-        if not np.all(constraint(value)):
-            raise ValueError(
-                f"params[{name!r}] breaks its constraint {constraint}. Pass constrained values, "
-                "as svi.get_params(state) returns them."
-            )
 
     def traced_params(self, params: Mapping) -> dict[str, Any]:
         """Parameters as arguments for `draw`, with the same types whoever made them."""
         state = {name: params[name] for name in self._state_names if name in params}
         return inputs.as_float64({**state, **self.own_params(params)})
 
-    def in_user_precision(self, params: Mapping) -> dict[str, Any]:
+    @staticmethod
+    def in_user_precision(params: Mapping) -> dict[str, Any]:
         dtype = jnp.result_type(float)
         return jax.tree.map(
             lambda leaf: jax.device_put(np.asarray(leaf, dtype)) if inputs.is_float(leaf) else leaf,
@@ -242,6 +214,7 @@ class FlatGuide:
         return Draw(values, z, log_q + log_det, inside)
 
 
+_POSITIVE = (constraints.positive, constraints.softplus_positive)
 _AUXILIARY_GUIDES = (
     autoguide.AutoDAIS,
     autoguide.AutoSemiDAIS,

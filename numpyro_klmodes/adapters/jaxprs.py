@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr"}
 _ASSUMED_WHILE_TRIPS = 50
@@ -32,13 +34,33 @@ def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
                 yield from _equations(inner, repeats * (trips.get(equation.primitive.name) or 1))
 
 
+def _input_dependent(jaxpr: Any) -> Any:
+    """Without the work on data alone, which a batch does once."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    varying, equations = set(map(id, jaxpr.invars)), []
+    for equation in jaxpr.eqns:
+        if not varying.isdisjoint(map(id, equation.invars)):
+            varying.update(map(id, equation.outvars))
+            equations.append(equation)
+    return SimpleNamespace(eqns=equations)
+
+
+def same_function(first: Any, second: Any) -> bool:
+    """Whether two closed jaxprs have the same equations and the same data."""
+    same_data = len(first.consts) == len(second.consts) and all(
+        np.array_equal(a, b, equal_nan=True)
+        for a, b in zip(first.consts, second.consts, strict=True)
+    )
+    return same_data and str(first) == str(second)
+
+
 def _largest(variables: Any) -> int:
     return max((math.prod(getattr(v.aval, "shape", ())) for v in variables), default=1)
 
 
 def cost_of(jaxpr: Any) -> Cost:
     work, peak, names = 1, 1, set()
-    for equation, repeats in _equations(jaxpr):
+    for equation, repeats in _equations(_input_dependent(jaxpr)):
         size = _largest(equation.outvars)
         touched = _largest(equation.invars) if equation.primitive.name == "dot_general" else size
         work += repeats * (max(touched, size) + _WORK_PER_OPERATION)

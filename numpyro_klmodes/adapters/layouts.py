@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpyro.infer import autoguide
 
-from .guide import FlatGuide, parts_of
+from .guide import FlatGuide
+from .guide_setup import parts_of
 from .model import FlatModel
 
 Family = Literal["diagonal", "low_rank", "full"]
@@ -52,7 +53,7 @@ class GaussianLayout:
         family = next((f for kind, f in _FAMILIES.items() if isinstance(guide, kind)), None)
         if family is None or not _covers(guide, flat.model):
             return None
-        factor = flat.initial_params.get(f"{guide.prefix}_cov_factor")
+        factor = flat.param_types.get(f"{guide.prefix}_cov_factor")
         return cls(guide, flat.model, family, None if factor is None else factor.shape[-1])
 
     def read(self, params: Mapping) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -117,7 +118,7 @@ def location_params(flat: FlatGuide, z: np.ndarray, values: Mapping) -> dict[str
                 rolled = [np.roll(flat_z, -shift, axis=0) for shift in range(len(initial))]
                 jitter = 0.1 * (initial - np.mean(initial, axis=0))
                 found = {f"{part.prefix}_locs": np.stack(rolled, axis=1) + np.asarray(jitter)}
-        found = {name: value for name, value in found.items() if name in flat.initial_params}
+        found = {name: value for name, value in found.items() if name in flat.param_types}
         if not found:
             return None
         params.update(found)

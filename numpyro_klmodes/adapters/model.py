@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.infer.autoguide import AutoGuide
@@ -19,9 +20,9 @@ from numpyro.ops.provenance import eval_provenance
 
 from . import inputs
 from .handlers import exact_density, fixed_keys, is_data, is_latent, plate_dims, prior_or_uniform
-from .jaxprs import cost_of
+from .jaxprs import Cost, cost_of, same_function
 
-MAX_LATENTS = 10_000
+MAX_LATENTS = 500_000
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class FlatModel:
         self._exact = exact_density(handlers.substitute(self.model, data=self.fixed))
         if self.summed_out:
             self._drop_functions_of_summed_out_sites()
-        self._differentiate()
+        # Traced once, so that every kernel is built on this and not on the model's Python.
+        self.jaxpr = jax.make_jaxpr(self._log_density)(self.example)
 
     def _read_sites(self, fixed: Mapping) -> dict:
         def stored_or_feasible(site: dict) -> Any:
@@ -156,20 +158,36 @@ class FlatModel:
             n: s for n, s in self.deterministic.items() if "key" not in sources[n]
         }
 
-    def _differentiate(self) -> None:
-        # Jitted once, so that every kernel built on these reuses one trace of the model.
-        self.log_density = jax.jit(self._log_density)
-        self.jaxpr = self.log_density.trace(self.example).jaxpr
-        self.forward_mode = False
-        self.value_and_grad = jax.jit(jax.value_and_grad(self.log_density))
+    @cached_property
+    def _gradient(self) -> tuple[Any, bool]:
+        """The traced value and gradient, and whether that took forward mode."""
         try:
-            traced = self.value_and_grad.trace(self.example)
+            return jax.make_jaxpr(jax.value_and_grad(self.log_density))(self.example), False
         except ValueError:  # reverse mode cannot pass through a while loop
-            self.forward_mode = True
             with_value = jax.jacfwd(lambda z: (self.log_density(z),) * 2, has_aux=True)
-            self.value_and_grad = jax.jit(lambda z: with_value(z)[::-1])
-            traced = self.value_and_grad.trace(self.example)
-        self.cost = cost_of(traced.jaxpr)
+            return jax.make_jaxpr(lambda z: with_value(z)[::-1])(self.example), True
+
+    @property
+    def forward_mode(self) -> bool:
+        return self._gradient[1]
+
+    @cached_property
+    def cost(self) -> Cost:
+        return cost_of(self._gradient[0])
+
+    def log_density(self, z: jax.Array) -> jax.Array:
+        return jaxpr_as_fun(self.jaxpr)(z)[0]
+
+    def value_and_grad(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value, gradient = jaxpr_as_fun(self._gradient[0])(z)
+        return value, gradient
+
+    def is_same_as(self, other: "FlatModel") -> bool:
+        return (
+            self.model is other.model
+            and (self.latents, self.deterministic) == (other.latents, other.deterministic)
+            and same_function(self.jaxpr, other.jaxpr)
+        )
 
     def _log_density(self, z: jax.Array) -> jax.Array:
         model = fixed_keys(self._exact)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_LARGE = 10**6  # elements
 _OPAQUE = ("bitcast", "callback", "ffi")  # these mean the very bits, or leave JAX
 
 
@@ -33,15 +34,18 @@ def _wide_types(avals: Sequence) -> list[jax.ShapeDtypeStruct]:
 def _evaluate(jaxpr: Any, consts: Sequence, args: Sequence) -> list:
     """Evaluate `jaxpr` with float32 read as float64. Derivatives are already taken."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    live = _live_variables(jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     given = zip(variables, [*consts, *args], strict=True)
-    values = {var: _cast(value, _wide(var.aval.dtype)) for var, value in given}
+    values = {var: _cast(value, _wide(var.aval.dtype)) for var, value in given if var in live}
 
     def read(var: Any, opaque: bool = False) -> Any:
         dtype = var.aval.dtype if opaque else _wide(var.aval.dtype)
         return _cast(var.val if isinstance(var, Literal) else values[var], dtype)
 
     for equation in jaxpr.eqns:
+        if live.isdisjoint(equation.outvars):
+            continue
         primitive, params = equation.primitive, equation.params
         opaque = any(word in primitive.name for word in _OPAQUE)
         inputs = [read(var, opaque) for var in equation.invars]
@@ -69,14 +73,38 @@ def _wide_param(param: Any) -> Any:
     return param
 
 
-def lowered_in_float64(function: Callable, *examples: Any) -> Any:
-    """Trace `function` as the user would, and lower it with float32 read as float64."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+class WideFunction:
+    """A function traced now, to be called with (large constants, *arguments) in float64.
 
-    def wide(*args: Any) -> Any:
-        outputs = _evaluate(jaxpr, jaxpr.consts, jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    Large data becomes an argument, so that it is not copied into every compiled program.
+    """
 
-    arguments = jax.tree.unflatten(jax.tree.structure(examples), _wide_types(jaxpr.in_avals))
-    with jax.enable_x64():
-        return jax.jit(wide).lower(*arguments)
+    def __init__(self, function: Callable, *examples: Any) -> None:
+        self._jaxpr, self._outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
+        inner, consts = self._jaxpr.jaxpr, self._jaxpr.consts
+        live = _live_variables(inner)
+        large = [i for i, const in enumerate(consts) if np.size(const) >= _LARGE]
+        self._passed = [i for i in large if inner.constvars[i] in live]
+        self.large_consts = [consts[i] for i in self._passed]
+        self.const_types = _wide_types([inner.constvars[i].aval for i in self._passed])
+        structure = jax.tree.structure(examples)
+        self.arguments = jax.tree.unflatten(structure, _wide_types(self._jaxpr.in_avals))
+
+    @staticmethod
+    def widen(const: Any) -> np.ndarray:
+        return np.asarray(const, _wide(const.dtype))
+
+    def __call__(self, large_consts: Sequence, *args: Any) -> Any:
+        given = dict(zip(self._passed, large_consts, strict=True))
+        consts = [given.get(i, const) for i, const in enumerate(self._jaxpr.consts)]
+        outputs = _evaluate(self._jaxpr, consts, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self._outputs), outputs)
+
+
+def _live_variables(jaxpr: Any) -> set:
+    """Those that the outputs depend on. Most traces of a model leave its likelihood unused."""
+    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            live.update(var for var in equation.invars if not isinstance(var, Literal))
+    return live

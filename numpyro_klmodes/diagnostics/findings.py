@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..results.report import KL
-from ..results.verdicts import Finding, Verdict
+from ..results.verdicts import Finding, Verdict, with_error
 from .modes import captured_mode
 from .verdict import Judgement
 
@@ -40,6 +40,7 @@ class Evidence:
     dim: int
     divergence: str
     is_mean_field: bool
+    method: str
     is_point_mass: bool
 
 
@@ -51,9 +52,16 @@ def find(evidence: Evidence) -> list[Finding]:
         *_straddling(evidence),
         *_missed_modes(evidence),
         *_convergence(evidence),
-        *(finding for _, finding in symptoms),
+        *(_attributed(finding, evidence) for _, finding in symptoms),
         *_doubts(evidence),
     ]
+
+
+def _attributed(finding: Finding, evidence: Evidence) -> Finding:
+    if evidence.method == "nuts" or not evidence.problems:
+        return finding
+    message = finding.message.replace("the posterior's", "the local estimate")
+    return Finding(finding.code, message.replace("posterior sds", "locally estimated sds"))
 
 
 def _remedy(evidence: Evidence) -> str:
@@ -118,7 +126,7 @@ def _missed_modes(evidence: Evidence) -> Iterator[Finding]:
         )
     yield Finding(
         "missed_mode",
-        f"{what}; it misses {check.value[0]:.2f} ± {check.se[0]:.2f}. {_REMEDIES['modes']}",
+        f"{what}; it misses {with_error(check.value[0], check.se[0])}. {_REMEDIES['modes']}",
     )
 
 
@@ -178,8 +186,9 @@ def _why_narrow(evidence: Evidence, row: pd.Series) -> str:
         return ""
     lost = f": {1 - row['variance_ratio']:.0%} of its variance is lost"
     if row.get("lost_between_modes", 0) > 0.05:
-        within = max(row["lost_within_modes"], 0)
-        return f"{lost}, {row['lost_between_modes']:.0%} between modes and {within:.0%} within"
+        between = min(row["lost_between_modes"], 1 - row["variance_ratio"])
+        within = 1 - row["variance_ratio"] - between
+        return f"{lost}, {between:.0%} between modes and {within:.0%} within"
     if evidence.is_mean_field and row.get("mean_field_sd_ratio", 1) < 0.9:
         return (
             f"{lost}. Mean-field theory predicts {row['mean_field_sd_ratio']:.2g}, as it "
@@ -211,7 +220,13 @@ def _joint(evidence: Evidence, remedy: str) -> Iterator[tuple[float, Finding]]:
 
 def _doubts(evidence: Evidence) -> Iterator[Finding]:
     judgement = evidence.judgement
-    if evidence.problems:
+    if evidence.problems and evidence.method == "local":
+        yield Finding(
+            "reference_unreliable",
+            f"The local estimates are unconfirmed: {'; '.join(evidence.problems)}. They share a "
+            "guide's blind spots, so only reference='nuts' can vouch for this one.",
+        )
+    elif evidence.problems:
         yield Finding(
             "reference_unreliable",
             f"The reference cannot vouch for a guide: {'; '.join(evidence.problems)}. "

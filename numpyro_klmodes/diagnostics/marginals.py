@@ -154,6 +154,8 @@ def compare_rows(
                 "kolmogorov": distance,
                 "kolmogorov_se": distance_se,
                 "width_ratio": np.where(fixed, 1, width_ratio),
+                "width_ratio_se": np.where(heavy, width_ratio * width_se, np.nan),
+                "median_shift_se": np.where(heavy, median_se, np.nan),
                 "median_shift": np.where(fixed, shift, median_shift),
                 "spread": np.where(heavy, width_ratio, ratio),
                 "log_spread_se": np.where(heavy, width_se, log_ratio_se),

@@ -75,7 +75,7 @@ def walk_other(
     skipped = {"factorization": "the guide is not a Gaussian in the model's coordinates"}
     if log_evidence - elbo.value < _WORTH_SPLITTING:
         why_not_retrain = "the total is too small to split"
-    elif not flat.initial_params or target.model.own_params:
+    elif not flat.param_types or target.model.own_params:
         why_not_retrain = "the guide has no parameters, or is trained together with the model's"
     if why_not_retrain:
         return Walk(elbo, elbo, draws.z, {}, {**skipped, "optimization": why_not_retrain})

@@ -39,7 +39,7 @@ def set_up(guide: Any, target: Target, params: Mapping | None = None) -> FlatGui
         rng = np.random.default_rng(0)
         z, log_p = Starts(target, rng).usable(16)  # blames a site if nothing is finite
         values = {name: value[log_p.argmax()] for name, value in target.constrain(z).items()}
-    return FlatGuide(guide, target.model, params, values)
+    return FlatGuide(guide, target.model, params, FlatGuide.in_user_precision(values))
 
 
 class GuideSampler:
@@ -73,7 +73,7 @@ class GuideSampler:
             return False
         # Wide, so that a support frozen at another latent's value shows.
         probe = Gaussian(np.full(self.target.dim, 0.3), np.ones(self.target.dim))
-        params = {**self.flat.initial_params, **write_gaussian(self.layout, probe)}
+        params = write_gaussian(self.layout, probe)
         return self.as_gaussian(params, self.draw(rng, params, 64)) is not None
 
     def as_gaussian(self, params: Mapping, draws: GuideDraws) -> Gaussian | None:
@@ -86,7 +86,7 @@ class GuideSampler:
         if self.layout:
             gaussian: Gaussian | None = read_gaussian(self.layout, params)
         else:
-            size = sum(np.size(leaf) for leaf in jax.tree.leaves(self.flat.initial_params))
+            size = sum(leaf.size for leaf in jax.tree.leaves(self.flat.param_types))
             gaussian = _mean_field_of(draws) if size == 2 * self.target.dim else None
         if gaussian is None:
             return None
@@ -141,7 +141,9 @@ def noise_batches(target: Target, rng: np.random.Generator) -> list[np.ndarray]:
     """Independent sets of matched draws; the spread of results over them is the error."""
     least = 2 * target.dim + 16 if target.dim <= DENSE_LIMIT else 32
     size = target.affordable(4e7, least, max(least, min(1024, 2**20 // target.dim)))
-    return [matched_noise(rng, size, target.dim) for _ in range(12)]
+    return [
+        matched_noise(rng, size, target.dim) for _ in range(target.affordable(2e10 / size, 3, 12))
+    ]
 
 
 def gaussian_elbos(target: Target, gaussian: Gaussian, batches: list[np.ndarray]) -> np.ndarray:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..numerics.mixture import Mixture, fit_mixture, moments_of, single
-from ..posterior.estimate import TARGET_ESS, Budget, Posterior, estimate_posterior
+from ..posterior.estimate import check_size, estimate_posterior
+from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from .draws import write_gaussian
 from .mixture_guide import AutoGaussianMixture, mixture_params
 from .solutions import Fitter, Solution
@@ -20,6 +21,7 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     target, guide = fitter.target, fitter.flat.guide
     if fitter.flat.no_density:
         raise ValueError(f"divergence='forward' needs a density, but {fitter.flat.no_density}.")
+    check_size(target)
     # The fit is as good as the reference's moments, so cheap models get more draws.
     budget = Budget(ess=target.affordable(6e8, TARGET_ESS, 60_000), draws=200_000)
     posterior = estimate_posterior(

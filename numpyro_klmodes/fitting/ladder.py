@@ -11,7 +11,7 @@ from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
 from ..numerics.low_rank import low_rank, low_rank_factors
 from ..numerics.mixture import Mixture, single
-from ..posterior.estimate import Posterior
+from ..posterior.pooled import Posterior
 from ..posterior.target import Target
 from .draws import GuideDraws, GuideSampler, set_up, write_gaussian
 from .forward import mixture_of
@@ -63,9 +63,8 @@ def ladder(
     if shares[0] > 1 - _MINOR_MASS:
         best = optima[0]
         if own is None or own.family == "diagonal" or not dense:
-            conditional = 1 / np.linalg.norm(best.inverse_root, axis=0) if dense else best.sd
             kind = type(own.guide) if own and own.family == "diagonal" else autoguide.AutoNormal
-            fit = converge(target, rng, Gaussian(best.loc, conditional))
+            fit = converge(target, rng, Gaussian(best.loc, best.conditional_sd))
             yield Rung(single(fit.gaussian), "reverse", kind)
         rank = own.rank if own and own.rank else round(dim**0.5) if dim >= _LOW_RANK_FROM else None
         if dense and rank and not (own and own.family == "full"):

@@ -1,7 +1,6 @@
 """An autoguide that is a mixture of Gaussians."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +10,12 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
-from numpyro.distributions.transforms import UnpackTransform
 from numpyro.distributions.util import sum_rightmost
-from numpyro.infer.autoguide import AutoContinuous, _ravel_dict, _unravel_dict
+from numpyro.infer.autoguide import AutoContinuous
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.infer.util import log_density
 
+from ..adapters.guide_setup import use_model_order
 from ..adapters.inputs import check_count
 from ..adapters.layouts import lower_triangular
 from ..numerics.low_rank import low_rank_factors
@@ -47,6 +46,8 @@ class AutoGaussianMixture(AutoContinuous):
         As for NumPyro's autoguides. Components start within 2 of the initial location.
     """
 
+    _is_plain = True  # keeps no traced value in a closure, so it can be set up under jit
+
     def __init__(
         self,
         model: Callable,
@@ -71,11 +72,7 @@ class AutoGaussianMixture(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        # Model order however the guide is first called, so that saved params stay valid.
-        locs: dict = self._init_locs  # type: ignore[has-type]
-        self._init_locs = {name: locs[name] for name in self.prototype_trace if name in locs}
-        self._init_latent, shapes = _ravel_dict(self._init_locs)
-        self._unpack_latent = UnpackTransform(partial(_unravel_dict, shape_dict=shapes))
+        use_model_order(self)  # so that saved params stay valid
         self.rank = self.rank or max(round(self.latent_dim**0.5), 1)
 
     def _get_posterior(self) -> dist.MixtureSameFamily:

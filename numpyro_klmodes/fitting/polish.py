@@ -17,24 +17,31 @@ def converge(
     """The nearest optimum: first on few draws, then on enough to pin it down."""
     dim = target.dim
     least = 2 * dim + 16 if dim <= DENSE_LIMIT else 16
-    if dim > 16 and not start.is_dense:
-        few = matched_noise(rng, 8, dim)
-        options = {"tolerance": 0.1, "max_rounds": 4, "evaluations_per_round": 50}
-        start = fit_gaussian(target.with_gradients, start, few, **options).gaussian  # type: ignore[arg-type]
-    rough = matched_noise(rng, target.affordable(3e5, least, max(least, 256)), dim)
-    fit = fit_gaussian(target.with_gradients, start, rough, rank=rank, tolerance=1e-3 * dim)
     most = max(least, min(4096, 2**21 // dim))
-    fine = matched_noise(rng, target.affordable(5e7, max(least, 64), most), dim)
-    if fit.elbo == -np.inf or fit.ran_away:
-        return fit
-    return fit_gaussian(
-        target.with_gradients,
-        fit.gaussian,
-        fine,
-        rank=rank,
-        tolerance=2e-5 * dim,
-        evaluations_per_round=target.affordable(5e8 / len(fine), 8, 25),
+    rough, fine = (
+        target.affordable(3e5, least, max(least, 256)),
+        target.affordable(5e7, max(least, 64), most),
     )
+    stages = [(rough, 1e-3 * dim, 25)] * (rough < fine / 2)
+    if dim > 16 and not start.is_dense:
+        stages.insert(0, (8, 0.1, 50))
+    for count, tolerance, evaluations in [
+        *stages,
+        (fine, 2e-5 * dim, target.affordable(5e8 / fine, 8, 25)),
+    ]:
+        fit = fit_gaussian(
+            target.with_gradients,
+            start,
+            matched_noise(rng, count, dim),
+            rank=rank,
+            tolerance=max(tolerance, 1e-4),
+            max_rounds=4 if count == 8 else 40,
+            evaluations_per_round=evaluations,
+        )
+        if fit.elbo == -np.inf or fit.ran_away:
+            break
+        start = fit.gaussian
+    return fit
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Fit a guide by SVI from many starts, and sort the results into distinct optima."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -49,10 +50,6 @@ class Fitter:
         self.initial = {**target.model.own_params, **flat.traced_params(flat.initial_params)}
         self.sampler = GuideSampler(flat, target, self.initial)
 
-    def is_gaussian(self) -> bool:
-        """Whether the Gaussian optimiser solves the same problem as SVI does."""
-        return not self.target.model.own_params and self.sampler.shares_coordinates(self.rng)
-
     def runner(self, loss: Any, count: int) -> ManyStarts:
         return ManyStarts(self.flat, self.target, lambda _: loss, self.initial, count)
 
@@ -97,6 +94,17 @@ class Fitter:
             params = dragger.advance(self.rng, params, step_size, z)[1]
         return params
 
+    def _some_wide(self, params: dict, z: np.ndarray) -> dict:
+        """A narrow start slides off to one side, and never finds an optimum that spans modes."""
+        assert self.sampler.layout is not None
+        low, middle, high = np.quantile(z, [0.25, 0.5, 0.75], axis=0)
+        spread = np.where(self.target.model.is_real, (high - low).clip(1, 30), 1)
+        for start, share in zip(range(7, len(z) - 1, 8), itertools.cycle([0.5, 0.25, 1])):
+            wide = write_gaussian(self.sampler.layout, Gaussian(middle, share * spread))
+            for name, value in wide.items():
+                params[name][start] = value
+        return params
+
     def gaussian_solutions(
         self, runner: ManyStarts, z: np.ndarray, symmetry: Symmetry | None
     ) -> list[Solution]:
@@ -105,7 +113,7 @@ class Fitter:
         assert layout is not None
         runs = runner.run(
             self.rng,
-            self.params_at(z),
+            self._some_wide(self.params_at(z), z),
             max_steps=target.affordable(1e9 / len(z), WINDOW, 5 * WINDOW),
             progress_bar=self.progress_bar,
             step_sizes=(0.05,),

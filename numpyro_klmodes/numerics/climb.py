@@ -52,7 +52,7 @@ def climb(
         drop = (floor - value) / margin
         return -floor + margin * np.log1p(drop), -gradient / (1 + drop)
 
-    options = {"ftol": 1e-15, "gtol": 0, "maxcor": 20}
+    options = {"ftol": 1e-15, "gtol": 0, "maxcor": 20 if start.size < 2000 else 6}
     with suppress(_Stop), np.errstate(all="ignore"):
         while True:  # a fresh start recovers from curvature learned far away
             before, floor = best.value, -np.inf

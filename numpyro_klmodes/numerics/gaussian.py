@@ -35,6 +35,10 @@ class Gaussian:
             return 1 / self.root
         return np.linalg.inv(self.root / self.sd[:, None]) / self.sd
 
+    @property
+    def conditional_sd(self) -> np.ndarray:
+        return 1 / np.linalg.norm(self.inverse_root, axis=0) if self.is_dense else self.root
+
     @cached_property
     def log_det(self) -> float:
         """Log determinant of `root`."""
@@ -81,11 +85,13 @@ class Gaussian:
         return self.colour(rng.standard_normal((count, self.dim)))
 
 
-def matched_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
+def matched_noise(
+    rng: np.random.Generator, count: int, dim: int, exact: np.ndarray | None = None
+) -> np.ndarray:
     """Antithetic normal draws with exact first and second moments.
 
     Averages over them are exact for a Gaussian target. With fewer than `2 * dim` draws only the
-    variances are matched, not the correlations.
+    variances are matched, and the correlations among the coordinates `exact`.
     """
     pairs = count // 2
     if dim <= 16:
@@ -93,11 +99,11 @@ def matched_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
         half = special.ndtri(0.5 + (sobol - 0.5) * (1 - 1e-9))
     else:
         half = rng.standard_normal((pairs, dim))
-    if pairs >= dim:
-        left, _, right = np.linalg.svd(half, full_matrices=False)
-        half = np.sqrt(pairs) * left @ right
-    else:
-        half /= np.sqrt(np.mean(half**2, axis=0))
+    half /= np.sqrt(np.mean(half**2, axis=0))
+    exact = np.arange(dim) if exact is None else exact
+    if 0 < len(exact) <= min(pairs, DENSE_LIMIT):
+        left, _, right = np.linalg.svd(half[:, exact], full_matrices=False)
+        half[:, exact] = np.sqrt(pairs) * left @ right
     return np.concatenate([half, -half])
 
 

@@ -38,7 +38,7 @@ class GaussianFit:
         wide = ~(gaussian.sd < _RUNAWAY_SCALE)
         if wide.any() or not gaussian.is_dense:
             return wide
-        return gaussian.sd * np.linalg.norm(gaussian.inverse_root, axis=0) > _RUNAWAY_RIDGE
+        return gaussian.sd / gaussian.conditional_sd > _RUNAWAY_RIDGE
 
 
 def fit_gaussian(
@@ -148,13 +148,26 @@ def _slide(
         nonlocal best
         gaussian, elbo, gradients = state
         if point.any():
-            shift, log_scale = np.split(point, 2)
-            gaussian = Gaussian(start.loc + newton.stretch(shift), start.root * np.exp(log_scale))
+            gaussian = moved(start, newton, point)
             elbo, gradients = evaluate(gaussian)
         if elbo > best[1]:
             best = gaussian, elbo, gradients
-        by_scale = (1 + np.mean(gaussian.pull(gradients) * noise, axis=0)) * free_scale
-        return elbo, np.concatenate([newton.pull(gradients.mean(axis=0)), by_scale])
+        return elbo, elbo_gradient(gaussian, newton, noise, gradients) * free
 
+    free = np.repeat([True, free_scale], start.dim)
     climb(objective, np.zeros(2 * start.dim), max_evaluations=max_evaluations, flat=flat)
     return best
+
+
+def moved(gaussian: Gaussian, frame: Gaussian, change: np.ndarray) -> Gaussian:
+    """`change` holds a shift of the mean in `frame`, and then a log factor for each axis."""
+    shift, log_scale = np.split(change, 2)
+    return Gaussian(gaussian.loc + frame.stretch(shift), gaussian.root * np.exp(log_scale))
+
+
+def elbo_gradient(
+    gaussian: Gaussian, frame: Gaussian, noise: np.ndarray, gradients: np.ndarray
+) -> np.ndarray:
+    """In the coordinates of `moved`, from the density's gradients at the coloured noise."""
+    by_scale = 1 + np.mean(gaussian.pull(gradients) * noise, axis=0)
+    return np.concatenate([frame.pull(gradients.mean(axis=0)), by_scale])

@@ -6,19 +6,54 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..adapters.jaxprs import Cost
-from ..adapters.precision import lowered_in_float64
+from ..adapters.precision import WideFunction
 
-_BATCH_ELEMENTS = 2**18  # keeps a batch's intermediates in cache
+EXAMPLE_KEY = np.zeros(2, np.uint32)
+_CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
+_MAX_ELEMENTS = 2**24  # and the most it may take where batching saves passes over the data
 _CALL_WORK = 8_000
+_WORTH_SPREADING = 10**6  # work per gradient; under it, moving data outweighs more devices
+
+
+class Workshop:
+    """Compiles the functions of one model, which share a cost and one float64 copy of its data."""
+
+    def __init__(self, cost: Cost) -> None:
+        self.cost = cost
+        self.devices = jax.local_devices()[: None if cost.work >= _WORTH_SPREADING else 1]
+        self._placed: dict[tuple, tuple[Any, jax.Array]] = {}
+
+    def place(self, const: Any, sharding: Any) -> jax.Array:
+        key = id(const), sharding
+        if key not in self._placed:  # the original is kept too, so that its id stays its own
+            with jax.enable_x64():
+                self._placed[key] = const, jax.device_put(WideFunction.widen(const), sharding)
+        return self._placed[key][1]
 
 
 class Program:
-    """Traces now, because NumPyro's handler stack is global, and compiles in the background."""
+    """Traces now, because NumPyro's handler stack is global, and compiles in the background.
 
-    def __init__(self, function: Callable, *examples: Any, effort: int = 1) -> None:
-        lowered = lowered_in_float64(function, *examples)
+    With several `devices`, the first argument's leading axis is sharded over them.
+    """
+
+    def __init__(
+        self, function: WideFunction, workshop: Workshop, devices: list, effort: int = 1
+    ) -> None:
+        mesh = Mesh(np.array(devices), ("rows",))
+        whole, split = (
+            NamedSharding(mesh, PartitionSpec()),
+            NamedSharding(mesh, PartitionSpec("rows")),
+        )
+        shardings = [whole] * (1 + len(function.arguments))
+        shardings[1] = split if len(devices) > 1 else whole
+        with jax.enable_x64():
+            jitted = jax.jit(function, in_shardings=tuple(shardings))
+            lowered = jitted.lower(function.const_types, *function.arguments)
+        self._consts = [workshop.place(const, whole) for const in function.large_consts]
         compiler = ThreadPoolExecutor(1)
         self._compiled = compiler.submit(self._compile, lowered, effort)
         compiler.shutdown(wait=False)
@@ -29,17 +64,10 @@ class Program:
 
     def on_device(self, *args: Any) -> Any:
         with jax.enable_x64():
-            return self._compiled.result()(*args)
+            return self._compiled.result()(self._consts, *args)
 
     def __call__(self, *args: Any) -> Any:
         return jax.tree.map(np.asarray, self.on_device(*args))
-
-
-def over_rows(function: Callable, cost: Cost) -> Callable:
-    """Map over the leading axis of one argument."""
-    if cost.uses_lapack:  # several vmapped factorisations can deadlock JAX's CPU thread pool
-        return lambda rows: jax.lax.map(function, rows)
-    return jax.vmap(function)
 
 
 class RowProgram:
@@ -50,19 +78,24 @@ class RowProgram:
         function: Callable,
         row: Any,
         *shared: Any,
-        cost: Cost,
+        workshop: Workshop,
         max_batch: int = 64,
         effort: int = 1,
     ) -> None:
-        # Large enough to hide the cost of a call, and no larger, since short inputs are padded.
-        size = min(_BATCH_ELEMENTS // cost.peak, max(8, max_batch * _CALL_WORK // cost.work))
-        self._size = size = max_batch if size >= max_batch else 2 ** int(np.log2(max(size, 1)))
-        batch = jax.tree.map(lambda leaf: np.zeros((size, *leaf.shape), leaf.dtype), row)
+        cost, devices = workshop.cost, workshop.devices[:max_batch]
+        self._size = _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
+        batch = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((self._size, *leaf.shape), leaf.dtype), row
+        )
 
         def batched(rows: Any, *shared: Any) -> Any:
-            return over_rows(lambda row: function(row, *shared), cost)(rows)
+            if cost.uses_lapack:  # several vmapped factorisations can deadlock JAX's CPU threads
+                return jax.lax.map(lambda row: function(row, *shared), rows)
+            return jax.vmap(lambda row: function(row, *shared))(rows)
 
-        self._program = Program(batched, batch, *shared, effort=effort)
+        # Unoptimised code compiles sooner, which pays only if there is little to run.
+        effort = 1 if cost.peak > 2000 else effort
+        self._program = Program(WideFunction(batched, batch, *shared), workshop, devices, effort)
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)
@@ -79,6 +112,14 @@ class RowProgram:
         return jax.tree.unflatten(layout, results)
 
 
+def _batch_size(cost: Cost, most: int) -> int:
+    """Large enough to hide the cost of a call, and no larger, since short inputs are padded."""
+    size = min(_CACHED_ELEMENTS // cost.peak, max(8, most * _CALL_WORK // cost.work))
+    if cost.work > 40 * cost.peak:  # mostly matrix products
+        size = max(size, min(8, _MAX_ELEMENTS // cost.peak))
+    return most if size >= most else 2 ** int(np.log2(max(size, 1)))
+
+
 def random_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """Raw key data, which costs no compilation to make. Open it with `as_key`."""
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
@@ -86,6 +127,3 @@ def random_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 def as_key(data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
-
-
-EXAMPLE_KEY = np.zeros(2, np.uint32)

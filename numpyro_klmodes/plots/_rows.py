@@ -114,9 +114,9 @@ def _audited(result: Any) -> Rows:
 
 
 def _judged(table: pd.DataFrame, usual: str, if_heavy: str) -> tuple[np.ndarray, np.ndarray]:
-    """The value that each row is judged by, and two standard errors where the table has them."""
+    """The value that each row is judged by, and two standard errors."""
     heavy = table["heavy_tailed"]
-    value, error = table[usual].mask(heavy, table[if_heavy]), table[f"{usual}_se"].mask(heavy)
+    value, error = (table[usual + end].mask(heavy, table[if_heavy + end]) for end in ("", "_se"))
     return value.to_numpy(float), 2 * error.to_numpy(float)
 
 

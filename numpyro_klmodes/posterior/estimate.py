@@ -1,120 +1,50 @@
 """The reference posterior: sample each mode in proportion to its mass, to a stated precision."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..adapters.draws import read_draws
-from ..numerics.chains import NUM_CHAINS, spread_effective_size
+from ..numerics.chains import NUM_CHAINS
 from ..numerics.progress import progress
 from .masses import Masses, weigh
 from .modes import find_modes
-from .partition import Assignment
+from .pooled import TARGET_ESS, Budget, Posterior, pool, search_problems
 from .sampler import MAX_DIVERGENCE_RATE, Sampler
-from .symmetry import components_overlap
 from .target import Target
 from .user_draws import adopt
 
-TARGET_ESS = 4000
-MAX_DRAWS = 100_000
+MAX_NUTS_LATENTS = 10_000
 _RELIABLE_ESS = 1000
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02
-_MAX_ELEMENTS = 10**8  # draws times dimensions
 _DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
+_LONG_RUN = 600.0  # seconds
 
 
-@dataclass(frozen=True)
-class Budget:
-    ess: float = TARGET_ESS
-    draws: int = MAX_DRAWS
-    gradients: int | None = None
-
-    def for_target(self, target: Target) -> "Budget":
-        gradients = self.gradients or target.affordable(1e11, 600_000, 4_000_000)
-        return Budget(self.ess, min(self.draws, _MAX_ELEMENTS // target.dim), gradients)
+def check_size(target: Target) -> None:
+    if target.dim > MAX_NUTS_LATENTS:
+        raise ValueError(
+            f"model has {target.dim:,} latent dimensions; for a NUTS reference the limit is "
+            f"{MAX_NUTS_LATENTS:,}. Use audit(..., reference='local') with var_names."
+        )
 
 
-@dataclass(frozen=True)
-class Posterior:
-    """Equally weighted draws, chain after chain, with modes numbered from the heaviest."""
-
-    z: np.ndarray
-    log_p: np.ndarray
-    labels: np.ndarray
-    values: dict[str, np.ndarray]
-    masses: Masses
-    ess: float
-    order: np.ndarray  # the sampler's index of each mode
-    sampler: Sampler
-    budget: Budget
-    exhausted: bool = False
-    user_draws_rejected: str | None = None
-
-    @property
-    def target(self) -> Target:
-        return self.sampler.target
-
-    @property
-    def improper(self) -> bool:
-        return bool(self.sampler.modes.runaway_sites)
-
-    @property
-    def copies(self) -> int:
-        symmetry = self.sampler.partition.symmetry
-        return symmetry.copies if symmetry else 1
-
-    @property
-    def labels_switch(self) -> bool:
-        """Whether components overlap, stand empty or trade places, so labels mean little."""
-        heavy = self.order[self.masses.shares > 0.05]
-        for pivot in (self.sampler.partition.shapes[mode].pivot for mode in heavy):
-            if pivot and components_overlap(pivot):
-                return True
-        records = [record for record in self.sampler.records if record.source in heavy]
-        mixed = sum(min(r.relabelled.sum(), (~r.relabelled).sum()) for r in records)
-        return mixed > 0.005 * sum(len(record.z) for record in records)
-
-    def log_evidence(self) -> tuple[float, float]:
-        if self.improper:
-            return np.nan, np.nan
-        value, error = self.masses.total()
-        return value + float(np.log(float(self.copies))), error
-
-    def assign(self, z: np.ndarray) -> Assignment:
-        partition = self.sampler.partition
-        return replace(partition, shapes=tuple(partition.shapes[i] for i in self.order)).assign(z)
-
-    def aligned_draws(self, draws: Any, argument: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The mode of each of the user's draws, and the draws in that mode's labelling."""
-        shapes = {name: site.shape for name, site in self.target.model.latents.items()}
-        values = read_draws(draws, argument).matching(shapes, argument)
-        labels, _, orders = self.assign(self.target.unconstrain(values))
-        symmetry = self.sampler.partition.symmetry
-        return labels, symmetry.relabel(values, orders) if symmetry else values
-
-    @cached_property
-    def problems(self) -> tuple[str, ...]:
-        """Every reason not to rely on these draws."""
-        modes, found = self.sampler.modes, []
-        if modes.runaway_sites:
-            return (
-                f"the posterior looks improper: it does not fall off along "
-                f"{', '.join(modes.runaway_sites[:3])}; add a proper prior there",
-            )
-        if modes.stopped_early:
-            found.append("the mode search stopped early, while new modes were still appearing")
-        # Where steps had to shrink, a chain can look sound while it avoids a funnel's neck.
-        cautious = self.masses.shares @ [self.sampler.tunings[m].caution > 1 for m in self.order]
-        if self.ess < min(TARGET_ESS if cautious > 0.05 else _RELIABLE_ESS, self.budget.ess):
-            found.append(f"NUTS mixed poorly (ESS {self.ess:.0f} in {len(self.z):,} draws)")
-        rate = self.masses.shares @ [self.sampler.divergence_rate(mode) for mode in self.order]
-        if rate > (MAX_DIVERGENCE_RATE if self.ess >= min(self.budget.ess, TARGET_ESS) else 0):
-            found.append(f"{rate:.2%} of NUTS transitions diverged, as they do in a funnel")
-        if self.masses.share_se.max() > _RELIABLE_MASS_SE:
-            found.append(f"mode masses are uncertain by {self.masses.share_se.max():.2f}")
-        return tuple(found)
+def _warn_if_long(target: Target, budget: Budget) -> None:
+    timings = []
+    for _ in range(3):  # the first waits for compilation
+        start = time.perf_counter()
+        target.at(target.model.example)
+        timings.append(time.perf_counter() - start)
+    gradients = _DRAWS_PER_ESS * budget.ess * max(7, 4 * target.dim**0.25)
+    if (seconds := gradients * min(timings)) > _LONG_RUN:
+        warnings.warn(
+            f"The NUTS reference will take roughly {seconds / 60:,.0f} minutes or more, at "
+            f"{1000 * min(timings):.0f} ms a gradient. reference='local' needs no MCMC.",
+            stacklevel=2,
+        )
 
 
 def estimate_posterior(
@@ -128,11 +58,16 @@ def estimate_posterior(
     progress_bar: bool,
 ) -> Posterior:
     budget = budget.for_target(target)
+    _warn_if_long(target, budget)
     modes = find_modes(target, rng, hints, fold=fold, progress_bar=progress_bar)
     sampler = Sampler(target, rng, modes)
     if modes.runaway_sites:
         sampler.sample(0, 25)
-        return replace(_pool(sampler, _unweighed(sampler), budget), exhausted=True)
+        return replace(
+            pool(sampler, _unweighed(sampler), budget),
+            exhausted=True,
+            problems=search_problems(modes),
+        )
     rejected = None if user_draws is None else adopt(sampler, user_draws)
     if sampler.records:
         sufficient = replace(budget, ess=min(budget.ess, _RELIABLE_ESS))
@@ -160,7 +95,9 @@ def refine(
 
 
 def redraw(posterior: Posterior, rng: np.random.Generator, progress_bar: bool) -> Posterior:
-    """New draws from the same tuned chains."""
+    """New draws from the same tuned chains. A local reference has no chains, and no noise."""
+    if posterior.method == "local":
+        return posterior
     sampler = posterior.sampler.fork(posterior.target, rng)
     sampler.records, sampler.gradients = [], 0
     for mode in range(len(sampler.tunings)):
@@ -179,7 +116,7 @@ def _sample_on(sampler: Sampler, budget: Budget, wanted: float, progress_bar: bo
             wanted = min(wanted, budget.draws)
             _fill(sampler, masses.shares * wanted, budget, bar)
             masses = weigh(sampler) if several else masses
-            posterior = _pool(sampler, masses, budget)
+            posterior = pool(sampler, masses, budget)
             shortfall = max(
                 budget.ess / posterior.ess, (masses.share_se.max() / _TARGET_MASS_SE) ** 2
             )
@@ -193,7 +130,22 @@ def _sample_on(sampler: Sampler, budget: Budget, wanted: float, progress_bar: bo
             wanted = max(1.05 * wanted, len(posterior.z) * min(1.1 * shortfall, 3))
     sampler.on_draws = None
     posterior = posterior if several else replace(posterior, masses=weigh(sampler))
-    return replace(posterior, exhausted=room <= 1.02 or hopeless)
+    problems = (*search_problems(sampler.modes), *_sampling_problems(posterior))
+    return replace(posterior, exhausted=room <= 1.02 or hopeless, problems=problems)
+
+
+def _sampling_problems(posterior: Posterior) -> Iterator[str]:
+    sampler, ess, shares = posterior.sampler, posterior.ess, posterior.masses.shares
+    full = min(TARGET_ESS, posterior.budget.ess)
+    # Where steps had to shrink, a chain can look sound while it avoids a funnel's neck.
+    cautious = shares @ [sampler.tunings[mode].caution > 1 for mode in posterior.order]
+    if ess < (full if cautious > 0.05 else min(_RELIABLE_ESS, full)):
+        yield f"NUTS mixed poorly (ESS {ess:.0f} in {len(posterior.z):,} draws)"
+    rate = shares @ [sampler.divergence_rate(mode) for mode in posterior.order]
+    if rate > (MAX_DIVERGENCE_RATE if ess >= full else 0):
+        yield f"{rate:.2%} of NUTS transitions diverged, as they do in a funnel"
+    if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:
+        yield f"mode masses are uncertain by {error:.2f}"
 
 
 def _fill(sampler: Sampler, counts: np.ndarray, budget: Budget, bar: Any) -> None:
@@ -216,41 +168,3 @@ def _unweighed(sampler: Sampler) -> Masses:
     log_z = np.full(len(sampler.tunings), -np.inf)
     log_z[0] = 0
     return Masses(log_z, np.zeros_like(log_z))
-
-
-def _pool(sampler: Sampler, masses: Masses, budget: Budget) -> Posterior:
-    """Thin each mode's draws to its share of as large a sample as they allow, and interleave."""
-    draws = [sampler.draws_in(mode) for mode in range(len(sampler.tunings))]
-    available, shares = np.array([len(z) for z, _ in draws]), masses.shares
-    size = np.min((available + 0.5)[shares > 1e-4] / shares[shares > 1e-4])
-    size = max(int(min(size, available.sum())) // NUM_CHAINS * NUM_CHAINS, NUM_CHAINS)
-    order = np.argsort(-shares, kind="stable")
-    counts = np.diff(np.round(size * np.cumsum(shares[order])), prepend=0).astype(int)
-    kept = (available[order] > 0) & ((counts > 0) | (shares[order] > 1e-4))
-    order, counts = order[kept], counts[kept]
-    counts[0] += size - counts.sum()
-    labels = sampler.rng.permutation(np.repeat(np.arange(len(order)), counts))
-    z, log_p = np.empty((size, sampler.target.dim)), np.empty(size)
-    for label, (mode, count) in enumerate(zip(order, counts, strict=True)):
-        picks = np.arange(count) * available[mode] // max(count, 1)
-        z[labels == label], log_p[labels == label] = (array[picks] for array in draws[mode])
-    values = sampler.target.constrain(z)
-    masses = Masses(masses.log_z[order], masses.log_z_se[order])
-    ess = _least_ess(values, labels, masses.shares)
-    return Posterior(z, log_p, labels, values, masses, ess, order, sampler, budget)
-
-
-def _least_ess(values: dict[str, np.ndarray], labels: np.ndarray, shares: np.ndarray) -> float:
-    """Over all scalars, and within modes, whose separation would hide poor mixing."""
-    least = np.inf
-    for value in values.values():
-        rows = value.reshape(len(value), -1).T
-        if not len(rows):
-            continue
-        variances = [
-            share**2 / spread_effective_size(rows if share == 1 else rows[:, labels == mode])
-            for mode, share in enumerate(shares)
-            if (labels == mode).any()
-        ]
-        least = min(least, 1 / np.max(np.sum(variances, axis=0)))
-    return float(least)

@@ -47,6 +47,7 @@ def find_modes(
     *,
     fold: bool,
     progress_bar: bool,
+    use_nuts: bool = True,
 ) -> Modes:
     """Search until rounds stop bringing new modes."""
     with progress(progress_bar, "Searching for modes", "rounds") as bar:
@@ -57,7 +58,8 @@ def find_modes(
         for round_ in range(1, _MAX_ROUNDS + 1):
             search.next_round(hints if round_ == 1 else None)
             seen = {id(candidate) for group in groups for candidate in group}
-            groups = flows.groups([c for c in search.candidates if search.matters(c)])
+            candidates = [c for c in search.candidates if search.matters(c)]
+            groups = flows.groups(candidates) if use_nuts else [[c] for c in candidates]
             if len(groups) > 1 and any(seen.isdisjoint(map(id, group)) for group in groups):
                 last_news = round_
             patience = 2 if len(groups) == 1 else max(4, last_news // 2)

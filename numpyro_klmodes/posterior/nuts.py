@@ -16,8 +16,10 @@ from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.util import ParamInfo
 
 from ..adapters.model import FlatModel
+from ..adapters.precision import WideFunction
+from ..numerics.chains import NUM_CHAINS
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
-from ..numerics.programs import EXAMPLE_KEY, Program, as_key, random_keys
+from ..numerics.programs import EXAMPLE_KEY, Program, Workshop, as_key, random_keys
 
 
 class Stride(NamedTuple):
@@ -98,16 +100,19 @@ def _transitions(
 class Nuts:
     """Runs chains in calls short enough for Ctrl-C to get through."""
 
-    def __init__(self, model: FlatModel, density: Callable, gradients_per_call: int) -> None:
+    def __init__(
+        self, model: FlatModel, workshop: Workshop, density: Callable, gradients_per_call: int
+    ) -> None:
         self._density = density
         self._capacity = int(np.clip(2**16 // model.dim, 16, 512))
         self._interrupted = threading.Event()
         z = model.example
         root = np.eye(model.dim) if model.dim <= DENSE_LIMIT else z
-        self._program = Program(
+        function = WideFunction(
             partial(_transitions, model, self._capacity, gradients_per_call),
             *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], np.int32(0), EXAMPLE_KEY),
         )
+        self._programs = [Program(function, workshop, [d]) for d in workshop.devices[:NUM_CHAINS]]
 
     def run(
         self,
@@ -117,6 +122,7 @@ class Nuts:
         stride: Stride,
         count: int,
         *,
+        chain: int = 0,
         target_accept: float = 0.0,
         on_draws: Callable[[int], Any] = lambda count: None,
     ) -> Segment:
@@ -126,7 +132,7 @@ class Nuts:
             value, gradient = self._density(z)
             start = ParamInfo(frame.whiten(z), -value, -frame.pull(gradient))
             options = np.float64(target_accept), np.int32(min(count, self._capacity))
-            packed, (done, diverged, spent), state = self._program(
+            packed, (done, diverged, spent), state = self._programs[chain % len(self._programs)](
                 start, frame.loc, frame.root, stride, *options, random_keys(rng)
             )
             stride = Stride(*state.astype(float))._replace(count=np.int32(state[3]))

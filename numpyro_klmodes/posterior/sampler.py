@@ -90,9 +90,10 @@ class Sampler:
     def _run(self, mode: int, strides: list[Stride], count: int, **options: Any) -> list[Segment]:
         nuts, tuning = self.target.nuts, self.tunings[mode]
         segments = nuts.side_by_side(
-            lambda rng, z, stride: nuts.run(
-                rng, tuning.frame, z, stride, count, on_draws=self.on_draws, **options
+            lambda chain, rng, z, stride: nuts.run(
+                rng, tuning.frame, z, stride, count, chain=chain, on_draws=self.on_draws, **options
             ),
+            range(NUM_CHAINS),
             self.rng.spawn(NUM_CHAINS),
             tuning.positions,
             strides,

@@ -49,7 +49,7 @@ class Search:
         self.candidates: list[Candidate] = []
         self.num_starts = 0  # blind starts that were followed to their end
         self.runaway_sites: list[str] = []
-        z, log_p = self._starts.usable(target.affordable(3e7, 64, 1024))
+        z, log_p = self._starts.usable(target.affordable(3e7, target.affordable(1e8, 16, 64), 1024))
         self.symmetry = find_symmetry(target, z[np.argsort(-log_p)[:16:4]]) if fold else None
         self._first(z[log_p.argmax()])
 
@@ -71,8 +71,8 @@ class Search:
         self._converge(Gaussian(peak, needle) if slope < _FLAT else Gaussian(start, unit / 10))
 
     def next_round(self, hints: np.ndarray | None = None) -> None:
-        count = self._target.affordable(4e6, 6, 20)
-        for start in () if hints is None else hints:
+        count = self._target.affordable(4e6, self._target.affordable(1e7, 2, 6), 20)
+        for start in () if hints is None else hints[:: 4 if count < 6 else 1]:
             self._follow(start)
         for start in self._starts.usable(count)[0]:
             self.num_starts += self._follow(start)
@@ -86,7 +86,9 @@ class Search:
         from the few points where it dominates. Screening is far cheaper than climbing.
         """
         target, known = self._target, [c for c in self.candidates if self.matters(c)]
-        size = target.affordable(6e7, 256, min(32_768, 2**22 // target.dim))
+        size = target.affordable(
+            6e7, target.affordable(1e9, 32, 256), min(32_768, 2**22 // target.dim)
+        )
         modes = [candidate.gaussian for candidate in known]
         z = np.concatenate([self._starts.blind(size // 2), self._starts.informed(size // 2, modes)])
         log_p, drop = target.log_density(z), np.full(len(z), np.inf)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..adapters.model import FlatModel
-from ..numerics.programs import EXAMPLE_KEY, Program, RowProgram, as_key, random_keys
+from ..adapters.precision import WideFunction
+from ..numerics.programs import EXAMPLE_KEY, Program, RowProgram, Workshop, as_key, random_keys
 from .nuts import Nuts
 
 _COSTLY = 50_000  # work above which skipping the gradient repays a further compilation
@@ -20,6 +21,8 @@ class Target:
     def __init__(self, model: FlatModel) -> None:
         self.model = model
         self.dim = model.dim
+        self.workshop = Workshop(model.cost)
+        self.reusable: dict[str, Any] = {}  # the last program of each kind that a stage built
 
     def __reduce__(self) -> tuple:
         return Target, (self.model,)
@@ -29,7 +32,7 @@ class Target:
         return int(np.clip(work / self.model.cost.work, least, most))
 
     def rows(self, function: Any, row: Any, *shared: Any, **options: Any) -> RowProgram:
-        return RowProgram(function, row, *shared, cost=self.model.cost, **options)
+        return RowProgram(function, row, *shared, workshop=self.workshop, **options)
 
     def start_compiling(self, *names: str) -> None:
         for name in names:
@@ -40,7 +43,9 @@ class Target:
         def packed(z: jax.Array) -> jax.Array:  # one transfer instead of two
             return jnp.append(*self.model.value_and_grad(z)[::-1])
 
-        return Program(packed, self.model.example)
+        return Program(
+            WideFunction(packed, self.model.example), self.workshop, self.workshop.devices[:1]
+        )
 
     @cached_property
     def gradient_program(self) -> RowProgram:
@@ -67,7 +72,7 @@ class Target:
 
     @cached_property
     def nuts(self) -> Nuts:
-        return Nuts(self.model, self.at, self.affordable(3e8, 8, 100_000))
+        return Nuts(self.model, self.workshop, self.at, self.affordable(3e8, 8, 100_000))
 
     @property
     def example_values(self) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """What each result shows at a glance, as blocks that text and HTML both lay out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from ..results.comparison import Comparison
 from ..results.fit import Fit
 from ..results.reference import Reference
 from ..results.report import Report
-from ..results.verdicts import Finding, Verdict
+from ..results.verdicts import Finding, Verdict, with_error
 
 Block: TypeAlias = str | Finding | pd.DataFrame
 _MAX_FINDINGS, _MAX_ROWS, _MAX_MODES, _MAX_MEANS = 3, 5, 3, 4
@@ -30,11 +31,7 @@ def _counted(count: int, noun: str) -> str:
 def _estimate(value: float | None, error: float | None) -> str:
     if value is None or np.isnan(value):
         return "not available"
-    return (
-        f"{value:,.2f} ± {error or 0:.2f}".replace("-0.00 ", "0.00 ")
-        if np.isfinite(value)
-        else str(value)
-    )
+    return with_error(value, error or 0) if np.isfinite(value) else f"{value:f}inite"
 
 
 def _about(reference: Reference) -> str:
@@ -59,10 +56,9 @@ def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.Data
 def worst_rows(report: Report) -> pd.DataFrame:
     """The variance table with the rows furthest beyond their limits first."""
     rows, limits = report.variance, report.tolerances
-    heavy = rows["heavy_tailed"]
     with np.errstate(divide="ignore"):
-        spread = np.log(rows["sd_ratio"].mask(heavy, rows["width_ratio"]))
-    shift = rows["mean_shift"].mask(heavy, rows["median_shift"]).abs() / limits.mean_shift
+        spread = np.log(report.judged["sd_ratio"])
+    shift = report.judged["mean_shift"].abs() / limits.mean_shift
     severity = np.fmax.reduce([*(spread / np.log(limit) for limit in limits.sd_ratio), shift])
     rank = rows["verdict"].map({"unreliable": 0, "inconclusive": 1, "trustworthy": 2})
     return rows.iloc[np.lexsort([-severity, rank])]
@@ -78,9 +74,17 @@ def _(report: Report) -> Iterator[Block]:
     if rest := report.findings[_MAX_FINDINGS:]:
         yield f"Also in .findings: {', '.join(finding.code for finding in rest)}."
     columns = ["guide_sd", "posterior_sd", "sd_ratio", "mean_shift", "coverage", "verdict"]
+    if report.method == "local" and not report.reference.reliable:
+        columns = ["guide_mean", "local_mean", "guide_sd", "local_sd", "verdict"]
     hidden = len(report.variance) > _MAX_ROWS
     title = f"worst {_MAX_ROWS} of {len(report.variance):,}" if hidden else ""
-    yield worst_rows(report)[columns].head(_MAX_ROWS).rename_axis(title)
+    shown = worst_rows(replace(report, variance=report.variance.assign(**report.judged)))[
+        :_MAX_ROWS
+    ]
+    starred = [f"{label} *" if heavy else label for label, heavy in shown["heavy_tailed"].items()]
+    yield shown[columns].set_axis(starred).rename_axis(title)
+    if shown["heavy_tailed"].any():
+        yield "* Heavy tails: the ratio is of 95% widths, and the shift is of medians."
     if len(report.modes) > 1:
         yield _mode_rows(report.modes, report.reference, _MAX_MODES)
     causes = [f"{name} {value:,.2f}" for name, value in report.kl.causes.items() if value >= 0.005]
@@ -104,13 +108,17 @@ def _(comparison: Comparison) -> Iterator[Block]:
     yield f"{_counted(len(comparison), 'guide')} against the posterior"
     table = comparison.table.drop(columns=["max_sd_ratio", "elbo", "khat"])
     yield table.drop(columns="divergence") if (table["divergence"] == "reverse").all() else table
-    names_by_fault: dict[str, list[str]] = {}
+    names_by_fault: dict[tuple[str, str], list[str]] = {}
     for name, report in comparison.items():
         if report.verdict is not Verdict.TRUSTWORTHY and report.findings:
-            names_by_fault.setdefault(report.findings[0].code, []).append(name)
-    for code, names in list(names_by_fault.items())[:_MAX_ROWS]:
-        others = f" The same fault is in {', '.join(names[1:])}." if names[1:] else ""
-        yield Finding(f"{names[0]}, {code}", comparison[names[0]].findings[0].message + others)
+            worst = report.findings[0]
+            names_by_fault.setdefault((worst.code, worst.message.rpartition(". ")[2]), []).append(
+                name
+            )
+    for (code, _), names in list(names_by_fault.items())[:_MAX_ROWS]:
+        message = comparison[names[0]].findings[0].message
+        others = f" Likewise {', '.join(map(str, names[1:]))}." if names[1:] else ""
+        yield Finding(f"{names[0]}, {code}", message + others)
     first = next(iter(comparison))
     yield f"{_about(comparison[first].reference)}\nPrint comparison[{first!r}] for more."
 

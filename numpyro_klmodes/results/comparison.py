@@ -34,9 +34,9 @@ class Comparison(Displayed, Mapping[str, Report]):
             name: {
                 "verdict": str(report.verdict),
                 "divergence": self.fits[name].divergence,
-                "min_sd_ratio": report.variance["sd_ratio"].min(),
-                "max_sd_ratio": report.variance["sd_ratio"].max(),
-                "max_mean_shift": report.variance["mean_shift"].abs().max(),
+                "min_sd_ratio": report.judged["sd_ratio"].min(),
+                "max_sd_ratio": report.judged["sd_ratio"].max(),
+                "max_mean_shift": report.judged["mean_shift"].abs().max(),
                 "missed_mass": report.missed_mass,
                 "captured_mode": report.captured_mode,
                 "elbo": report.elbo,

@@ -111,6 +111,13 @@ class Report(Displayed):
     def log_evidence(self) -> float:
         return self.reference.log_evidence
 
+    @property
+    def judged(self) -> pd.DataFrame:
+        """Each row's `sd_ratio` and `mean_shift` as judged: by quantiles if it is heavy-tailed."""
+        rows, heavy = self.variance, self.variance["heavy_tailed"]
+        robust = {"sd_ratio": "width_ratio", "mean_shift": "median_shift"}
+        return pd.DataFrame({name: rows[name].mask(heavy, rows[by]) for name, by in robust.items()})
+
     @cached_property
     def draws(self) -> dict[str, Any]:
         """The "guide" and "reference" draws, each a `DataTree` with a `posterior` group."""

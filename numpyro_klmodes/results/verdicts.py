@@ -23,6 +23,13 @@ class Finding:
         return f"{self.code}: {self.message}"
 
 
+def with_error(value: float, error: float) -> str:
+    """To two or three decimals, with the error rounded up so that it never reads as none."""
+    digits = 3 if error < 0.01 else 2
+    shown = max(error, 10.0**-digits)
+    return f"{round(value, digits) + 0.0:,.{digits}f} ± {shown:.{digits}f}"
+
+
 @dataclass(frozen=True)
 class Tolerances:
     """The limits within which a guide is trustworthy.

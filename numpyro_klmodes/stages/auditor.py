@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from ..diagnostics.modes import captured_mode, missed_mass
 from ..diagnostics.verdict import public_rows
 from ..fitting.draws import GuideDraws, log_weights
 from ..numerics.chains import NUM_CHAINS
-from ..posterior.estimate import Posterior, refine
+from ..posterior.estimate import refine
+from ..posterior.pooled import Posterior
 from ..posterior.target import Target
 from ..results.reference import Reference
 from ..results.report import Report
-from ..results.verdicts import Finding, Tolerances, Verdict
+from ..results.verdicts import Finding, Tolerances
+from .caveats import as_improper, as_local
 from .explain import explain
 from .measure import Measurement, measure
 from .quantities import Quantities, by_chain
@@ -62,7 +64,7 @@ class Auditor:
 
     def find_posterior(self, subjects: Sequence[Subject]) -> None:
         hints = [subject.sampler.draw(self.rng, subject.params, 64).z for subject in subjects]
-        self.posterior = self._source.posterior(self.rng, hints)
+        self.posterior = self._source.posterior(self.rng, hints, self._quantities.coordinates())
 
     def against(self, posterior: Posterior) -> "Auditor":
         other = copy.copy(self)
@@ -134,6 +136,7 @@ class Auditor:
             self.target.dim,
             subject.divergence,
             explanation.is_mean_field,
+            method=posterior.method,
             is_point_mass=bool((measurement.rows["guide_sd"] == 0).all()),
         )
         mass, mass_se = missed_mass(measurement.modes)
@@ -164,7 +167,9 @@ class Auditor:
             _dims=labels.dims,
             _subject=(subject.sampler.layout, self.options),
         )
-        return _as_improper(report) if posterior.improper else report
+        if posterior.improper:
+            return as_improper(report)
+        return as_local(report, self.target.dim) if posterior.method == "local" else report
 
     def _notes(self) -> Iterator[Finding]:
         posterior = self.posterior
@@ -185,21 +190,3 @@ class Auditor:
         for name, kept in self._quantities.sampled.items():
             message = f"{name} is too large to check whole: {len(kept):,} spaced entries are."
             yield Finding("rows_sampled", message)
-
-
-def _as_improper(report: Report) -> Report:
-    """No guide matches a posterior that does not exist, and the reference means nothing."""
-    problem = report.reference.problems[0]
-    unknown = report.variance.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])
-    variance = report.variance.assign(**dict.fromkeys(unknown, np.nan))
-    inconclusive = str(Verdict.INCONCLUSIVE)
-    return replace(
-        report,
-        verdict=Verdict.UNRELIABLE,
-        findings=(
-            Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
-            Finding("reference_unreliable", "An improper posterior has no moments to compare."),
-        ),
-        variance=variance.assign(verdict=inconclusive),
-        checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
-    )

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..diagnostics.importance import smoothed_weights
 from ..diagnostics.modes import mass_divergence, with_guide_mass
 from ..fitting.causes import Walk, walk_gaussian, walk_other
 from ..fitting.draws import Estimate, GuideDraws, mean_of
-from ..posterior.estimate import Posterior
+from ..numerics.importance import smoothed_weights
+from ..posterior.pooled import Posterior
 from ..results.report import KL
 from .reference import mode_table
 from .subject import Subject

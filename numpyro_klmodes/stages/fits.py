@@ -97,11 +97,12 @@ def _fit_by_svi(
     fitter: Fitter, init: Mapping | None, num_starts: int | None, loss: Any, fold: bool
 ) -> list[Solution]:
     """`loss` is None for the ELBO."""
-    gaussian = loss is None and fitter.is_gaussian()
+    gaussian = loss is None and fitter.sampler.layout and not fitter.target.model.own_params
     default = _GAUSSIAN_STARTS if gaussian else _OTHER_STARTS
     count = 1 if init is not None else num_starts or default
-    elbo = elbo_loss(fitter.target, 4 if gaussian else 8)
-    runner = fitter.runner(elbo if loss is None else loss, count)
+    runner = fitter.runner(loss or elbo_loss(fitter.target, 4 if gaussian else 8), count)
+    # Only then does the Gaussian optimiser solve the same problem as SVI.
+    gaussian = gaussian and fitter.sampler.shares_coordinates(fitter.rng)
     z, symmetry = fitter.starts(count, init, fold)
     if gaussian:
         return fitter.gaussian_solutions(runner, z, symmetry)

@@ -11,7 +11,7 @@ from ..diagnostics.marginals import Design, compare_sites
 from ..diagnostics.modes import missed_mass, with_guide_mass
 from ..diagnostics.verdict import Check, Judgement, ratio_check, row_checks, share_check
 from ..fitting.draws import GuideDraws
-from ..posterior.estimate import Posterior
+from ..posterior.pooled import Posterior
 from ..results.verdicts import Tolerances
 from .quantities import Quantities
 from .reference import mode_table
@@ -41,10 +41,16 @@ def measure(
     doubted = bool(posterior.problems)
     guide_labels, (guide_z, guide_latents), (z, latents) = _in_guide_labelling(draws, posterior)
     guide = Side(guide_z, Design(True, guide_labels))
-    reference = Side(z, Design(False, posterior.labels, posterior.masses.log_z_se))
+    reference = Side(
+        z, Design(posterior.method == "local", posterior.labels, posterior.masses.log_z_se)
+    )
     guide_values, reference_values = quantities(guide_latents), quantities(latents)
     rows = compare_sites(guide_values, reference_values, guide.design, reference.design)
     rows.index = pd.Index(quantities.labels.of_all(guide_values))
+    chosen = quantities.coordinates()
+    if posterior.solved is not None:
+        chosen = np.intersect1d(chosen, posterior.solved)
+        rows = _without_unsolved(rows, posterior, quantities)
     excused = _depends_on_labelling(posterior, quantities) if posterior.labels_switch else False
     checks = row_checks(rows, tolerances, doubted=doubted, excused=excused)
     checks["outside_support"] = _support_check(draws, zero_density, tolerances)
@@ -56,12 +62,12 @@ def measure(
         checks["missed_mass"] = share_check(*mass, limit, "all modes", doubted=doubted)
 
     worst = pd.Series(dtype=float)
-    chosen, usable = quantities.coordinates(), guide_labels >= 0
+    usable = guide_labels >= 0
     if len(chosen) and usable.sum() >= _MIN_USABLE_DRAWS:
         names = quantities.coordinate_labels()
         rows = rows.join(_mean_field_columns(reference, modes, names))
         guide = guide if usable.all() else guide.subset(usable)
-        if quantities.restricted:
+        if len(chosen) < posterior.target.dim:
             guide, reference = (replace(side, z=side.z[:, chosen]) for side in (guide, reference))
         joint, weights = directions.worst_directions(guide, reference)
         loadings = [pd.Series(row, names[chosen]) for row in weights]
@@ -102,11 +108,24 @@ def _depends_on_labelling(posterior: Posterior, quantities: Quantities) -> np.nd
     assert symmetry is not None
     latents = {name: value[:8] for name, value in posterior.values.items()}
     cycle = np.tile(np.roll(np.arange(symmetry.num_components), 1), (8, 1))
-    before, after = quantities(latents), quantities(symmetry.relabel(latents, cycle))
-    same = [
-        np.isclose(before[n], after[n], atol=0, equal_nan=True).all(axis=0).ravel() for n in before
-    ]
-    return ~np.concatenate(same)
+    return _differ(quantities(latents), quantities(symmetry.relabel(latents, cycle)))
+
+
+def _without_unsolved(
+    rows: pd.DataFrame, posterior: Posterior, quantities: Quantities
+) -> pd.DataFrame:
+    """Blank the rows that move with a coordinate whose spread linear response did not find."""
+    z = posterior.z[:4]
+    held = posterior.z[4:8].copy()
+    held[:, posterior.solved] = z[:, posterior.solved]
+    unknown = _differ(*(quantities(posterior.target.constrain(x)) for x in (z, held)))
+    rows.loc[unknown, rows.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])] = np.nan
+    return rows
+
+
+def _differ(before: dict[str, np.ndarray], after: dict[str, np.ndarray]) -> np.ndarray:
+    same = (np.isclose(before[name], after[name], atol=0, equal_nan=True) for name in before)
+    return ~np.concatenate([each.all(axis=0).ravel() for each in same])
 
 
 def _support_check(draws: GuideDraws, zero_density: float, tolerances: Tolerances) -> Check:
@@ -138,5 +157,6 @@ def _describe(loadings: pd.Series, mode: int) -> str:
     ordered = _largest_first(loadings)
     notable = ordered[ordered.abs() > 0.25 * ordered.iloc[0]]
     terms = " ".join(f"{weight:+.2f} {name}" for name, weight in notable.head(3).items())
+    terms = terms if len(notable) > 1 else f"unconstrained {notable.index[0]}"
     more = f" and {len(notable) - 3} more" if len(notable) > 3 else ""
     return f"{terms.lstrip('+')}{more}{f' in mode {mode}' if mode >= 0 else ''}"

@@ -45,8 +45,11 @@ class Quantities:
         self._computed = [name for name in self.names if name not in model.latents]
         self.sampled = self._thin_large_sites()
         if self._computed and self._traceable:
-            example = target.example_values
-            self._program = target.rows(self._compute, example, max_batch=512, effort=0)
+            known, program = target.reusable.get("computed", (None, None))
+            if derived or known != self._computed:
+                program = target.rows(self._compute, target.example_values, max_batch=512, effort=0)
+                target.reusable["computed"] = None if derived else self._computed, program
+            self._program = program
 
     def _derive(self, values: Mapping) -> dict[str, Any]:
         assert self._derived is not None

@@ -8,7 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ..adapters.draws import read_draws
-from ..posterior.estimate import Budget, Posterior, estimate_posterior
+from ..adapters.model import FlatModel
+from ..posterior.estimate import check_size, estimate_posterior
+from ..posterior.local import local_posterior
+from ..posterior.pooled import Budget, Posterior
 from ..posterior.target import Target
 from ..results.reference import Reference
 from .quantities import Quantities, by_chain
@@ -16,8 +19,16 @@ from .quantities import Quantities, by_chain
 _HINTS = 8
 
 
+def target_for(model: FlatModel, reference: Any) -> Target:
+    """The reference's own, with all that it has compiled, if model and data are unchanged."""
+    if isinstance(reference, Reference) and model.is_same_as(reference._posterior.target.model):
+        return reference._posterior.target
+    return Target(model)
+
+
 def start_compiling(target: Target) -> None:
     """In the order of use, with NUTS early because it takes longest."""
+    check_size(target)
     target.start_compiling(
         "gradient_program", "nuts", "prior_program", "point_program", "constrain_program"
     )
@@ -33,6 +44,7 @@ class ReferenceSource:
 
     def __init__(self, given: Any, target: Target, *, fold: bool, progress_bar: bool) -> None:
         self._target, self._fold, self._progress_bar = target, fold, progress_bar
+        self._local = isinstance(given, str) and given == "local"
         self._stored: Posterior | None = None
         self._user_values, self._user_diverged = None, False
         self.coords: dict[str, Any] = {}
@@ -40,27 +52,37 @@ class ReferenceSource:
         if isinstance(given, Reference):
             self.coords, self.dims = given.coords, given.dims
             self._stored = given._posterior
-            if given._posterior.target is not target:
-                _check_same_density(given._posterior, target)
+            _check_same_density(given._posterior, target)
             return
         if not isinstance(given, str):
             draws = read_draws(given, "reference")
             shapes = {name: site.shape for name, site in target.model.latents.items()}
             self._user_values = draws.matching(shapes, "reference")
             self._user_diverged, self.coords, self.dims = draws.diverged, draws.coords, draws.dims
+        elif self._local:
+            target.start_compiling("gradient_program", "prior_program", "point_program")
+            return
         elif given != "nuts":
-            raise ValueError(f"reference must be 'nuts', a Reference or draws, not {given!r}.")
+            raise ValueError(
+                f"reference must be 'nuts', 'local', a Reference or draws, not {given!r}."
+            )
         start_compiling(target)
 
-    def posterior(self, rng: np.random.Generator, guide_draws: list[np.ndarray]) -> Posterior:
+    def posterior(
+        self, rng: np.random.Generator, guide_draws: list[np.ndarray], wanted: np.ndarray
+    ) -> Posterior:
         """The guides' draws seed the mode search, so that no mode they cover is missed."""
         target, budget = self._target, Budget()
         hints = [spaced(z, max(_HINTS // len(guide_draws), 2)) for z in guide_draws]
-        if self._stored is not None:
-            if not any(_shows_new_mode(self._stored, target, z) for z in guide_draws):
-                return self._stored
-            budget = self._stored.budget
-            hints.append(spaced(self._stored.z))
+        options = {"fold": self._fold, "progress_bar": self._progress_bar}
+        if stored := self._stored:
+            covers = stored.solved is None or np.isin(wanted, stored.solved).all()
+            if covers and not any(_shows_new_mode(stored, target, z) for z in guide_draws):
+                return stored
+            budget = stored.budget
+            hints.append(spaced(stored.z))
+        if self._local or (stored and stored.method == "local"):
+            return local_posterior(target, rng, wanted, hints=np.concatenate(hints), **options)
         user_z = None if self._user_values is None else target.unconstrain(self._user_values)
         posterior = estimate_posterior(
             target,
@@ -68,8 +90,7 @@ class ReferenceSource:
             budget,
             hints=np.concatenate(hints if user_z is None else [*hints, spaced(user_z, 2 * _HINTS)]),
             user_draws=None if self._user_diverged else user_z,
-            fold=self._fold,
-            progress_bar=self._progress_bar,
+            **options,
         )
         if self._user_diverged:
             return replace(posterior, user_draws_rejected="it has divergent transitions")
@@ -83,9 +104,9 @@ def _check_same_density(stored: Posterior, target: Target) -> None:
     )
     if list(ours.items()) != list(theirs.items()):
         raise ValueError(f"reference has the latent sites {theirs}, but the model has {ours}.")
-    picks = np.linspace(0, len(stored.z) - 1, 8).astype(int)
+    z, log_p = stored.landmarks
     slack = 10 * np.finfo(np.float32).eps  # data may have passed through float32
-    if not np.allclose(target.log_density(stored.z[picks]), stored.log_p[picks], slack, 1e-3):
+    if not np.allclose(target.log_density(z), log_p, slack, 1e-3):
         raise ValueError(
             "reference was made for another model, other data or other values of the model's "
             "own params: its log density differs. Leave it out to have a new one made."
@@ -96,7 +117,9 @@ def _shows_new_mode(stored: Posterior, target: Target, z: np.ndarray) -> bool:
     """Whether guide draws are as dense as the reference's, yet where it has none."""
     assignment = stored.assign(spaced(z, 64))
     dense = (
-        target.log_density(assignment.z) > np.median(stored.log_p) - 5 if len(assignment.z) else []
+        target.log_density(assignment.z) > np.median(stored.landmarks[1]) - 5
+        if len(assignment.z)
+        else []
     )
     for mode in np.unique(assignment.labels[dense]):
         shape = stored.sampler.partition.shapes[stored.order[mode]].gaussian
@@ -132,7 +155,7 @@ def as_reference(
         problems=posterior.problems,
         ess=posterior.ess,
         num_starts=posterior.sampler.modes.num_starts,
-        method="nuts",
+        method=posterior.method,
         coords=quantities.labels.coords,
         dims=quantities.labels.dims,
         _posterior=posterior,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
 
-from ..adapters.guide import parts_of
+from ..adapters.guide_setup import PLAIN_GUIDES, parts_of
 from ..fitting.draws import GuideSampler, set_up
 from ..posterior.target import Target
 
@@ -23,7 +23,12 @@ class Subject:
 
     @classmethod
     def of(cls, guide: Any, params: Mapping, target: Target, divergence: str | None) -> "Subject":
-        sampler = GuideSampler(set_up(guide, target, params), target, params)
+        # An autoguide that is set up cannot change, so its compiled sampler can serve again.
+        prototype = getattr(guide, "prototype_trace", None) if type(guide) in PLAIN_GUIDES else None
+        known, sampler = target.reusable.get("sampler", (None, None))
+        if prototype is None or prototype is not known:
+            sampler = GuideSampler(set_up(guide, target, params), target, params)
+            target.reusable["sampler"] = prototype, sampler
         return cls(sampler, params, divergence or _marked_divergence(guide, params))
 
     @property

@@ -1,0 +1,63 @@
+"""Linear response (Giordano, Ingram and Broderick, 2024).
+
+Tilting a posterior by t·f moves the mean of g by t·Cov(f, g). A mean-field fit gets means about
+right, so the way its optimum moves, which the ELBO's Hessian gives, yields the covariance.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+
+from .gaussian import Gaussian
+from .gaussian_fit import Density, elbo_gradient, moved
+
+_STEP = 1e-3  # of finite differences, in sds
+_MAX_ITERATIONS = 150
+
+
+def _hessian_product(
+    density: Density, optimum: Gaussian, frame: Gaussian, noise: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Of minus the ELBO, in the mean (whitened by `frame`) and the log scales."""
+
+    def gradient(change: np.ndarray) -> np.ndarray:
+        gaussian = moved(optimum, frame, change)
+        return elbo_gradient(gaussian, frame, noise, density(gaussian.colour(noise))[1])
+
+    at_optimum = gradient(np.zeros(2 * optimum.dim))
+
+    def product(vector: np.ndarray) -> np.ndarray:
+        step = _STEP / max(np.abs(vector).max(), 1e-300)
+        return (at_optimum - gradient(step * vector)) / step
+
+    return product
+
+
+def full_response(
+    density: Density, optimum: Gaussian, frame: Gaussian, noise: np.ndarray
+) -> Gaussian | None:
+    """The whole covariance; None if `optimum` is not a proper one."""
+    product, dim = _hessian_product(density, optimum, frame, noise), optimum.dim
+    hessian = np.array([product(column) for column in np.eye(2 * dim)])
+    if not np.isfinite(hessian).all() or np.linalg.eigvalsh(hessian + hessian.T)[0] <= 0:
+        return None
+    covariance = np.linalg.inv((hessian + hessian.T) / 2)[:dim, :dim]
+    return Gaussian(optimum.loc, frame.dense().root @ np.linalg.cholesky(covariance))
+
+
+def response_columns(
+    density: Density, optimum: Gaussian, noise: np.ndarray, coordinates: np.ndarray
+) -> np.ndarray | None:
+    """Covariances of all coordinates with the given ones, by conjugate gradients."""
+    dim = optimum.dim
+    product = _hessian_product(density, optimum, optimum, noise)
+    hessian = LinearOperator((2 * dim, 2 * dim), product, dtype=float)
+    columns = np.empty((dim, len(coordinates)))
+    for index, coordinate in enumerate(coordinates):
+        unit = (np.arange(2 * dim) == coordinate).astype(float)
+        solution, failed = cg(hessian, unit, rtol=2e-3, maxiter=_MAX_ITERATIONS)
+        if failed or not solution[coordinate] > 0:
+            return None
+        columns[:, index] = solution[:dim] * optimum.sd * optimum.sd[coordinate]
+    return columns

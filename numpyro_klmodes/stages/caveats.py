@@ -1,0 +1,43 @@
+"""Reports without the numbers that their reference cannot stand behind."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..numerics.gaussian import DENSE_LIMIT
+from ..results.report import Report
+from ..results.verdicts import Finding, Verdict
+
+
+def _guide_columns_only(variance: pd.DataFrame) -> pd.DataFrame:
+    unknown = variance.columns.difference(["guide_mean", "guide_sd", "heavy_tailed", "verdict"])
+    return variance.assign(**dict.fromkeys(unknown, np.nan))
+
+
+def as_local(report: Report, dim: int) -> Report:
+    """Linear response's own numbers get their own columns.
+
+    Where importance sampling could have confirmed them and did not, they are not the posterior's.
+    """
+    rows, confirmed = report.variance, report.reference.reliable
+    estimates = {f"local_{name}": rows[f"posterior_{name}"] for name in ("mean", "sd")}
+    if not confirmed and dim <= DENSE_LIMIT:
+        rows = _guide_columns_only(rows)
+    return replace(report, variance=rows.assign(**estimates, confirmed=confirmed))
+
+
+def as_improper(report: Report) -> Report:
+    """No guide matches a posterior that does not exist, and the reference means nothing."""
+    problem = report.reference.problems[0]
+    inconclusive = str(Verdict.INCONCLUSIVE)
+    return replace(
+        report,
+        verdict=Verdict.UNRELIABLE,
+        findings=(
+            Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
+            Finding("reference_unreliable", "An improper posterior has no moments to compare."),
+        ),
+        variance=_guide_columns_only(report.variance).assign(verdict=inconclusive),
+        checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
+    )

@@ -1,0 +1,165 @@
+"""Verdicts and stated errors on generated pairs of model and guide with exact answers.
+
+python -m tests.benchmarks.calibration [--models N]      five guides for each model
+"""
+
+import argparse
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer.importance import psis_diagnostic
+
+import numpyro_klmodes as klm
+
+from ..helpers import fixed_guide
+
+DIMS = (1, 2, 5, 10, 20, 50)
+T_DOF = 10
+
+
+@dataclass(frozen=True)
+class Member:
+    """One distribution of a family, with its exact moments."""
+
+    distribution: dist.Distribution
+    mean: np.ndarray
+    sd: np.ndarray
+    weights: np.ndarray | float = 1.0
+
+
+def random_root(rng, dim, sds):
+    raw = rng.normal(size=(dim, dim + 3))
+    return np.linalg.cholesky(np.atleast_2d(np.corrcoef(raw))) * sds[:, None]
+
+
+def gaussian(rng, dim, heavy=False):
+    sds = 10 ** rng.uniform(-2, 2, dim)
+    loc, root = rng.normal(0, 3, dim) * sds, random_root(rng, dim, sds)
+
+    def member(stretch, shift, weight):
+        mean, scaled = loc + shift * sds, root * stretch[:, None]
+        if heavy:
+            scaled = scaled * np.sqrt(1 - 2 / T_DOF)
+            return Member(dist.MultivariateStudentT(T_DOF, mean, scaled), mean, sds * stretch)
+        return Member(dist.MultivariateNormal(mean, scale_tril=scaled), mean, sds * stretch)
+
+    return member
+
+
+def gamma(rng, dim):
+    shape, rate = rng.uniform(4, 20, dim), 10 ** rng.uniform(-2, 2, dim)
+
+    def member(stretch, shift, weight):
+        mean, sd = (shape + shift * np.sqrt(shape)) / rate, np.sqrt(shape) / rate * stretch
+        return Member(dist.Gamma((mean / sd) ** 2, mean / sd**2).to_event(1), mean, sd)
+
+    return member
+
+
+def two_modes(rng, dim):
+    heavy, axis = rng.uniform(0.5, 0.85), rng.normal(size=dim)
+    locs = np.outer([1, -1], axis / np.linalg.norm(axis)) * rng.uniform(4, 10)
+    truth = np.array([heavy, 1 - heavy])
+    centre = truth @ locs
+    sds = np.sqrt(1 + truth @ (locs - centre) ** 2)
+
+    def member(stretch, shift, weight):
+        weights = np.array([1 - (1 - heavy) * weight, (1 - heavy) * weight])
+        moved = centre + shift * sds + (locs - centre) * stretch
+        parts = dist.Normal(moved, stretch).to_event(1)
+        mean = weights @ moved
+        sd = np.sqrt(stretch**2 + weights @ (moved - mean) ** 2)
+        return Member(dist.MixtureSameFamily(dist.Categorical(weights), parts), mean, sd, weights)
+
+    return member
+
+
+FAMILIES = {
+    "gaussian": gaussian,
+    "student": lambda rng, dim: gaussian(rng, dim, True),
+    "gamma": gamma,
+    "two modes": two_modes,
+}
+
+
+def faults(rng, dim, family):
+    """Stretch, shift and the light mode's share of its true mass. Bad ones are only just so."""
+    ones, none = np.ones(dim), np.zeros(dim)
+    one = np.arange(dim) == rng.integers(dim)
+    # Between modes, a common stretch or shift would move every component off its own mode.
+    slack = 0.15 if family == "two modes" else 1
+    for _ in range(1 if family == "two modes" else 2):
+        yield (
+            "good",
+            ones + slack * rng.uniform(-0.1, 0.1),
+            slack * rng.uniform(-0.1, 0.1, dim),
+            1.0,
+        )
+    yield "narrow", np.where(one, rng.uniform(0.55, 0.69), 1), none, 1.0
+    yield "wide", np.where(one, rng.uniform(1.45, 1.8), 1), none, 1.0
+    yield "shifted", ones, one * rng.uniform(0.51, 0.7), 1.0
+    if family == "two modes":
+        yield "mode-missing", ones, none, rng.choice([1e-9, 0.3])
+
+
+def score(seed):
+    rng, key = np.random.default_rng(seed), jax.random.key(seed)
+    family, dim = list(FAMILIES)[seed % len(FAMILIES)], DIMS[seed // len(FAMILIES) % len(DIMS)]
+    member = FAMILIES[family](rng, dim)
+    truth = member(np.ones(dim), np.zeros(dim), 1.0)
+    model, references = fixed_guide(x=truth.distribution), {"nuts": "nuts", "local": "local"}
+    for kind, *fault in faults(rng, dim, family):
+        approximation = member(*fault)
+        guide, reports = fixed_guide(x=approximation.distribution), {}
+        for method, reference in references.items():
+            reports[method] = klm.audit(
+                key, model, guide, {}, reference=reference, progress_bar=False
+            )
+            references[method], key = reports[method].reference, jax.random.split(key)[0]
+        rows, found = reports["nuts"].variance, reports["nuts"].reference
+        errors = {
+            "sd_ratio": (rows["sd_ratio"] - approximation.sd / truth.sd) / rows["sd_ratio_se"],
+            "mean_shift": (rows["mean_shift"] - (approximation.mean - truth.mean) / truth.sd)
+            / rows["mean_shift_se"],
+            "log_evidence": found.log_evidence / np.hypot(found.log_evidence_se, 1e-5),
+        }
+        if family == "two modes" and len(found.modes) == 2:
+            heaviest = found.modes.iloc[0]
+            errors["mode_mass"] = (heaviest["posterior_mass"] - truth.weights[0]) / np.hypot(
+                heaviest["posterior_mass_se"], 1e-5
+            )
+        yield {
+            "kind": kind,
+            "family": family,
+            "dim": dim,
+            **{f"{method} passes": r.verdict == "trustworthy" for method, r in reports.items()},
+            "nuts undecided": reports["nuts"].verdict == "inconclusive",
+            "psis passes": psis_diagnostic(key, {}, model, guide, num_particles=4000) < 0.7,
+            **{f"{name} covered": np.mean(np.abs(z) < 1.96) for name, z in errors.items()},
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=int, default=48)
+    rows = []
+    for seed in range(parser.parse_args().models):
+        rows += score(seed)
+        jax.clear_caches()
+    table = pd.DataFrame(rows)
+    by_kind = table.groupby("kind", sort=False)
+    print(
+        by_kind.sum(numeric_only=True).filter(regex="passes|undecided").assign(pairs=by_kind.size())
+    )
+    print(table.filter(like="covered").mean().round(3).to_string())
+    wrong = table[table["nuts passes"] != (table["kind"] == "good")]
+    print(
+        wrong.iloc[:, :6].to_string() if len(wrong) else "Every NUTS verdict was as it should be."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The reference that uses no MCMC, and models too large for dense matrices."""
+
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+
+import numpyro_klmodes as klm
+
+from .benchmarks.large import hierarchy, hierarchy_data, hierarchy_sds
+from .helpers import audit, codes, compare, equicorrelated, fit, fixed_guide, repair
+
+
+def test_linear_response_is_exact_for_a_gaussian():
+    model = klm.models.correlated_gaussian(equicorrelated(0.9, 20))
+    result = compare(model, [AutoNormal, AutoMultivariateNormal], reference="local")
+    report = result["AutoNormal"]
+    assert report.method == "local"
+    np.testing.assert_allclose(report.variance["posterior_sd"], 1, rtol=0.02)
+    assert report.verdict == "unreliable"
+    assert result["AutoMultivariateNormal"].verdict == "trustworthy"
+    assert repair(report).report.verdict == "trustworthy"
+
+
+def test_masses_by_importance_sampling():
+    model = klm.models.two_component_mixture(0.8, 6.0)
+    report = audit(model, fixed_guide(x=dist.Normal(-6, 1)), {}, reference="local")
+    assert report.missed_mass == pytest.approx(0.8, abs=0.01)
+    assert report.log_evidence == pytest.approx(0, abs=0.02)
+
+
+def test_unconfirmed_numbers_are_not_the_posteriors():
+    report = compare(klm.models.eight_schools(), [AutoNormal], reference="local")["AutoNormal"]
+    assert report.verdict != "trustworthy"
+    assert "reference_unreliable" in codes(report)
+    assert report.variance["posterior_sd"].isna().all()
+    assert report.variance["local_sd"].notna().all()
+    assert "posterior_sd" not in str(report)
+    assert len(report.plot().axes) > 1
+
+
+def test_global_parameters_of_a_large_hierarchy_need_no_square_matrix():
+    y = hierarchy_data(8000)
+    result = fit(hierarchy, model_args=(y,), num_starts=2)
+    tracemalloc.start()
+    report = audit(hierarchy, result.guide, result, model_args=(y,), reference="local")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    rows = report.variance
+    np.testing.assert_allclose(rows["local_sd"].iloc[:3], hierarchy_sds(y), rtol=0.1)
+    assert rows["local_sd"].iloc[3:].isna().all()
+    assert report.verdict != "trustworthy"
+    assert np.isnan(report.log_evidence)
+    assert peak < 2**30
+
+
+def test_nuts_with_a_thousand_latents_prints_on_one_screen():
+    scales = np.geomspace(0.01, 100, 1000)
+
+    def model():
+        shared = numpyro.sample("shared", dist.Normal(0, 1))
+        numpyro.sample("x", dist.Normal(0.05 * scales * shared, scales).to_event(1))
+
+    report = compare(model, [AutoNormal])["AutoNormal"]
+    assert report.variance.loc["shared", "sd_ratio"] == pytest.approx(3.5**-0.5, rel=0.05)
+    assert (report.variance["verdict"] == "unreliable").sum() == 1
+    assert report.kl.factorization is None
+    lines = str(report).splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 100
+
+
+SHARDED = """
+import numpy as np, numpyro_klmodes as klm
+from tests.helpers import *
+x, y = regression_data(rows=20_000, columns=50)
+report = compare(regression, [numpyro.infer.autoguide.AutoNormal], model_args=(x, y),
+                 reference="local")["AutoNormal"]
+exact = np.sqrt(np.diag(regression_posterior(x, y)[1]))
+np.testing.assert_allclose(report.variance["posterior_sd"], exact, rtol=0.02)
+target = report.reference._posterior.target
+output = target.gradient_program._program.on_device(np.zeros((target.gradient_program._size, 50)))
+assert len(output[0].sharding.device_set) == 2
+short = reference(regression, model_args=(x, y), target_ess=300)
+assert_moments(short.samples["beta"], regression_posterior(x, y)[0], exact, ess=300)
+"""
+
+
+def test_work_spreads_over_several_devices():
+    forced = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    root = os.path.dirname(os.path.dirname(__file__))
+    done = subprocess.run(
+        [sys.executable, "-c", SHARDED],
+        env=os.environ | forced,
+        cwd=root,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
