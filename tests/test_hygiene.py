@@ -19,7 +19,7 @@ def test_import_is_silent_and_changes_nothing():
     code = (
         "import sys, jax, numpyro; before = dict(jax.config.values); import numpyro_klmodes; "
         "assert before.items() <= jax.config.values.items(); "
-        "assert not {'matplotlib', 'numpyro_klmodes.theory'} & set(sys.modules)"
+        "assert not {'numpyro_klmodes.plots', 'numpyro_klmodes.theory'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -103,7 +103,7 @@ def use_model_order(guide: Any) -> None:
     """Order a flat guide's sites as an eager first call does, and not sorted, as under `jit`."""
     locs = guide._init_locs
     guide._init_locs = {name: locs[name] for name in guide.prototype_trace if name in locs}
-    guide._init_latent = jnp.concatenate([loc.ravel() for loc in guide._init_locs.values()])
-    shapes = {name: loc.shape for name, loc in guide._init_locs.items()}
+    guide._init_latent = jnp.concatenate([jnp.ravel(loc) for loc in guide._init_locs.values()])
+    shapes = {name: jnp.shape(loc) for name, loc in guide._init_locs.items()}
     unpack = partial(autoguide._unravel_dict, shape_dict=shapes)
     guide._unpack_latent = UnpackTransform(unpack, autoguide._ravel_dict_with_shape_dict)

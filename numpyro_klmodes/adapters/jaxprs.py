@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr"}
-_ASSUMED_WHILE_TRIPS = 50
+_ASSUMED_WHILE_TRIPS = 10
 _WORK_PER_OPERATION = 10
 
 

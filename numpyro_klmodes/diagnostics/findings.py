@@ -184,7 +184,8 @@ def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
 def _why_narrow(evidence: Evidence, row: pd.Series) -> str:
     if row["heavy_tailed"]:
         return ""
-    lost = f": {1 - row['variance_ratio']:.0%} of its variance is lost"
+    share = "over 99%" if row["variance_ratio"] < 0.01 else f"{1 - row['variance_ratio']:.0%}"
+    lost = f": {share} of its variance is lost"
     if row.get("lost_between_modes", 0) > 0.05:
         between = min(row["lost_between_modes"], 1 - row["variance_ratio"])
         within = 1 - row["variance_ratio"] - between

@@ -27,7 +27,7 @@ def missed_mass(modes: pd.DataFrame) -> tuple[float, float]:
     # Masses sum to one, so the error of the missed part is also that of the rest.
     error = min(np.linalg.norm(errors[gap > 0]), np.linalg.norm(errors[gap <= 0]))
     # Noise alone leaves a gap in every mode that the guide has right.
-    bias = 0.4 * errors[np.abs(gap) < 2 * errors].sum()
+    bias = 0.4 * np.minimum(errors, modes["guide_mass"])[np.abs(gap) < 2 * errors].sum()
     return float(gap.clip(0).sum()), float(np.hypot(error, bias))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ EXAMPLE_KEY = np.zeros(2, np.uint32)
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
 _MAX_ELEMENTS = 2**24  # and the most it may take where batching saves passes over the data
 _CALL_WORK = 8_000
-_WORTH_SPREADING = 10**6  # work per gradient; under it, moving data outweighs more devices
+_WORTH_SPREADING = 10**6  # work per gradient; under it, launching work on devices costs the most
 
 
 class Workshop:
@@ -23,7 +24,11 @@ class Workshop:
 
     def __init__(self, cost: Cost) -> None:
         self.cost = cost
-        self.devices = jax.local_devices()[: None if cost.work >= _WORTH_SPREADING else 1]
+        self.devices = jax.local_devices()
+        if cost.work < _WORTH_SPREADING:
+            with suppress(RuntimeError):  # the user may have turned the CPU backend off
+                self.devices = jax.local_devices(backend="cpu")
+            self.devices = self.devices[:1]
         self._placed: dict[tuple, tuple[Any, jax.Array]] = {}
 
     def place(self, const: Any, sharding: Any) -> jax.Array:
@@ -103,7 +108,9 @@ class RowProgram:
         results: list[np.ndarray] = []
         for start in range(0, count, self._size):
             stop = min(start + self._size, count)
-            picks = np.minimum(np.arange(start, start + self._size), count - 1)
+            picks: Any = slice(start, stop)
+            if stop - start < self._size:
+                picks = np.minimum(np.arange(start, start + self._size), count - 1)
             batch = jax.tree.unflatten(structure, [leaf[picks] for leaf in leaves])
             outputs, layout = jax.tree.flatten(self._program.on_device(batch, *shared))
             results = results or [np.empty((count, *o.shape[1:]), o.dtype) for o in outputs]

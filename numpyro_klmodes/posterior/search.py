@@ -71,7 +71,7 @@ class Search:
         self._converge(Gaussian(peak, needle) if slope < _FLAT else Gaussian(start, unit / 10))
 
     def next_round(self, hints: np.ndarray | None = None) -> None:
-        count = self._target.affordable(4e6, self._target.affordable(1e7, 2, 6), 20)
+        count = self._target.affordable(4e6, self._target.affordable(1e8, 2, 6), 20)
         for start in () if hints is None else hints[:: 4 if count < 6 else 1]:
             self._follow(start)
         for start in self._starts.usable(count)[0]:
@@ -86,17 +86,16 @@ class Search:
         from the few points where it dominates. Screening is far cheaper than climbing.
         """
         target, known = self._target, [c for c in self.candidates if self.matters(c)]
-        size = target.affordable(
-            6e7, target.affordable(1e9, 32, 256), min(32_768, 2**22 // target.dim)
-        )
-        modes = [candidate.gaussian for candidate in known]
-        z = np.concatenate([self._starts.blind(size // 2), self._starts.informed(size // 2, modes)])
+        most = min(2**17, 2**21 // target.dim) * (2 if 1 < len(known) < 10 else 1)
+        size = target.affordable(4e8 * min(len(known), 2), target.affordable(1e9, 32, 256), most)
+        informed = self._starts.informed(size - size // 4, [c.gaussian for c in known])
+        z = np.concatenate([self._starts.blind(size // 4), informed])
         log_p, drop = target.log_density(z), np.full(len(z), np.inf)
         top = self.best.elbo - self.best.gaussian.entropy + target.dim / 2
         with np.errstate(all="ignore"):
             for candidate in known:
                 drop = np.fmin(drop, top - candidate.elbo - candidate.gaussian.log_density(z))
-            log_p[~(log_p > top - drop + 2 + 0.1 * np.abs(drop))] = -np.inf
+            log_p[~(log_p > top - drop + 2 + 0.02 * np.abs(drop))] = -np.inf
         # The best of each stretch of the pool, so that every family and scale gets a turn.
         winners = [i[log_p[i].argmax()] for i in np.array_split(np.arange(len(z)), count)]
         return z[[i for i in winners if log_p[i] > -np.inf]]

@@ -21,6 +21,8 @@ class Starts:
         self._prior = self._bounded(np.where(np.isfinite(prior), prior, self._noise(count)))
         low, self._prior_centre, high = np.quantile(self._prior, [0.16, 0.5, 0.84], axis=0)
         self._prior_spread = (high - low) / 2
+        # Within its error of zero is zero: a wide prior's noise would hide modes near the origin.
+        self._prior_centre[np.abs(self._prior_centre) < 5 * self._prior_spread / np.sqrt(count)] = 0
 
     def _noise(self, count: int) -> np.ndarray:
         return self._rng.standard_normal((count, self._target.dim))
@@ -70,7 +72,7 @@ class Starts:
 
     def informed(self, count: int, modes: Sequence[Gaussian]) -> np.ndarray:
         """Where further modes tend to lie, given some: beside, among and opposite them."""
-        rng, share = self._rng, count // 4
+        rng, share = self._rng, max(count // 16, 1)
         locs = np.array([mode.loc for mode in modes])
         picks = rng.integers(len(modes), size=(3, share))
 
@@ -79,14 +81,18 @@ class Starts:
             steps[picks[0] == index] = mode.stretch(steps[picks[0] == index])
         beside = locs[picks[0]] + np.where(self._is_real, steps, 4 * np.tanh(steps / 4))
 
-        centre = (locs.sum(axis=0) + self._prior_centre) / (len(locs) + 1)
-        unit = np.maximum(self._prior_spread, modes[0].sd)
-        reach = unit * np.sqrt(np.mean(((locs - centre) / unit) ** 2))
-        among = centre + self._scales(share, 0.7, 2.5) * reach * self._noise(share)
+        # Most go among the modes, since in many dimensions only the right radius has a chance.
+        unit, among = np.maximum(self._prior_spread, modes[0].sd), []
+        for centre, part in ((self._prior_centre, 10), (locs.mean(axis=0), 3)):
+            offsets = np.vstack([locs, self._prior_centre]) - centre
+            reach = unit * np.sqrt(np.sum((offsets / unit) ** 2) / locs.size)
+            among.append(
+                centre + self._scales(part * share, 0.75, 1.6) * reach * self._noise(part * share)
+            )
 
         mirrored = locs[picks[1]] * np.where(self._some_coordinates(share), -1, 1)
         redrawn = np.where(self._some_coordinates(share), self._from_prior(share), locs[picks[2]])
-        return np.concatenate([beside, among, mirrored, redrawn])
+        return np.concatenate([beside, *among, mirrored, redrawn])
 
     def _some_coordinates(self, count: int) -> np.ndarray:
         """Masks over one coordinate (first half) or over whole sites (second half)."""

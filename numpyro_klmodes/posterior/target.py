@@ -12,6 +12,7 @@ from ..adapters.precision import WideFunction
 from ..numerics.programs import EXAMPLE_KEY, Program, RowProgram, Workshop, as_key, random_keys
 from .nuts import Nuts
 
+_MANY = 2048  # rows
 _COSTLY = 50_000  # work above which skipping the gradient repays a further compilation
 
 
@@ -53,7 +54,7 @@ class Target:
 
     @cached_property
     def density_program(self) -> RowProgram:
-        return self.rows(self.model.log_density, self.model.example)
+        return self.rows(self.model.log_density, self.model.example, max_batch=1024)
 
     @cached_property
     def constrain_program(self) -> RowProgram:
@@ -87,7 +88,7 @@ class Target:
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         """Minus infinity wherever the model gives no finite value."""
-        costly = self.model.cost.work > _COSTLY
+        costly = self.model.cost.work > _COSTLY or len(z) > _MANY
         log_p = self.density_program(z) if costly else self.gradient_program(z)[0]
         return np.where(np.isfinite(log_p), log_p, -np.inf)
 

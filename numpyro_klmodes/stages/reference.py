@@ -30,7 +30,12 @@ def start_compiling(target: Target) -> None:
     """In the order of use, with NUTS early because it takes longest."""
     check_size(target)
     target.start_compiling(
-        "gradient_program", "nuts", "prior_program", "point_program", "constrain_program"
+        "gradient_program",
+        "nuts",
+        "prior_program",
+        "point_program",
+        "density_program",
+        "constrain_program",
     )
 
 
@@ -60,7 +65,9 @@ class ReferenceSource:
             self._user_values = draws.matching(shapes, "reference")
             self._user_diverged, self.coords, self.dims = draws.diverged, draws.coords, draws.dims
         elif self._local:
-            target.start_compiling("gradient_program", "prior_program", "point_program")
+            target.start_compiling(
+                "gradient_program", "prior_program", "point_program", "density_program"
+            )
             return
         elif given != "nuts":
             raise ValueError(

@@ -1,0 +1,220 @@
+"""Wall-clock time beside the peers, compilation included, each run in a fresh process.
+
+python -m tests.benchmarks.speed POSTERIORDB [--only NAME ...] [--repeats N]      needs blackjax
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import numpyro
+import pandas as pd
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, psis_diagnostic
+from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer.util import initialize_model
+from scipy import stats
+
+import numpyro_klmodes as klm
+from numpyro_klmodes.numerics.chains import spread_effective_size
+
+from . import posteriordb
+from .accuracy import errors_against
+from .processes import in_fresh_process, report, timed
+
+KEY = jax.random.key(0)
+SLOW = 30  # seconds; a peer that takes longer is run once
+
+
+def quality(folder, name, samples):
+    """The least ESS of any scalar or its squared deviations, and the worst error in an sd."""
+    flat = {n: np.asarray(v).reshape(-1, *v.shape[2:]) for n, v in samples.items()}
+    errors = errors_against(posteriordb.published_draws(folder, name), flat)
+    ess = min(spread_effective_size(v.reshape(len(v), -1).T).min() for v in flat.values())
+    return {"ess": ess, "sd_error": max(1 - errors["min_ratio"], errors["max_ratio"] - 1)}
+
+
+def run_svi(model, kwargs, key=KEY):
+    guide = AutoNormal(model)
+    svi = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
+    return guide, jax.block_until_ready(svi.run(key, 10_000, progress_bar=False, **kwargs))
+
+
+def run_numpyro(model, kwargs, draws):
+    options = {"num_chains": 4, "chain_method": "sequential", "progress_bar": False}
+    mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=int(draws), **options)
+    mcmc.run(KEY, **kwargs)
+    return jax.block_until_ready(mcmc.get_samples(group_by_chain=True))
+
+
+def run_blackjax(model, kwargs, draws):
+    import blackjax
+
+    def chain(key):
+        # Inside the one compiled program, so that nothing runs eagerly.
+        keys = jax.random.split(key, 3)
+        info = initialize_model(keys[0], model, model_kwargs=kwargs)
+
+        def log_density(z):
+            return -info.potential_fn(z)
+
+        warmup = blackjax.window_adaptation(
+            blackjax.nuts,
+            log_density,
+            is_mass_matrix_diagonal=False,
+            adaptation_info_fn=blackjax.adaptation.base.get_filter_adapt_info_fn(),
+        )
+        (state, tuning), _ = warmup.run(keys[1], info.param_info.z, 1000)
+        kernel = blackjax.nuts(log_density, **tuning)
+
+        def step(state, key):
+            state = kernel.step(key, state)[0]
+            return state, state.position
+
+        positions = jax.lax.scan(step, state, jax.random.split(keys[2], int(draws)))[1]
+        return jax.lax.map(info.postprocess_fn, positions)
+
+    compiled = jax.jit(chain).lower(KEY).compile()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        chains = list(pool.map(lambda key: jax.device_get(compiled(key)), jax.random.split(KEY, 4)))
+    return jax.tree.map(lambda *draws: np.stack(draws), *chains)
+
+
+def sampler_job(sample):
+    def job(folder, name, model, kwargs, *options):
+        results = {}
+        with timed(results):
+            samples = sample(model, kwargs, *options)
+        return {**results, **quality(folder, name, samples)}
+
+    return job
+
+
+def audit(folder, name, model, kwargs):
+    results = {}
+    with timed(results, "svi_seconds"):
+        guide, fitted = run_svi(model, kwargs)
+    if any(np.isnan(value).any() for value in fitted.params.values()):  # as it may on garch
+        fitted = fitted._replace(params=klm.fit(KEY, model, guide, model_kwargs=kwargs).params)
+    options = {"model_kwargs": kwargs, "progress_bar": False}
+    with timed(results):
+        first = klm.audit(KEY, model, guide, fitted, **options)
+    moved = {name: np.asarray(value) * 1.01 for name, value in fitted.params.items()}
+    with timed(results, "second_seconds"):
+        klm.audit(KEY, model, guide, moved, reference=first.reference, **options)
+    return {**results, "elbo": first.elbo}
+
+
+def by_hand(folder, name, model, kwargs):
+    import arviz
+    from arviz_base import from_dict
+
+    (guide, fitted), results = run_svi(model, kwargs), {}
+    with timed(results):
+        samples = run_numpyro(model, kwargs, 1000)
+        draws = Predictive(guide, params=fitted.params, num_samples=4000)(KEY, **kwargs)
+        psis_diagnostic(KEY, fitted.params, model, guide, **kwargs)
+        for each in (samples, {n: v.reshape(4, 1000, *v.shape[1:]) for n, v in draws.items()}):
+            arviz.summary(from_dict({"posterior": jax.device_get(each)}).posterior.to_dataset())
+    return {**results, **quality(folder, name, samples)}
+
+
+def fit(folder, name, model, kwargs):
+    results = {}
+    with timed(results):
+        found = klm.fit(KEY, model, model_kwargs=kwargs, progress_bar=False)
+    return {**results, "elbo": found.elbo, "converged": found.converged}
+
+
+def many_svi_runs(folder, name, model, kwargs):
+    results = {}
+    with timed(results):
+        runs = [run_svi(model, kwargs, key)[1] for key in jax.random.split(KEY, 32)]
+    return {
+        **results,
+        "elbo": max(np.nan_to_num(-np.mean(run.losses[-2000:]), nan=-np.inf) for run in runs),
+    }
+
+
+JOBS = {
+    "reference": sampler_job(
+        lambda model, kwargs: (
+            klm.nuts_reference(KEY, model, model_kwargs=kwargs, progress_bar=False).samples
+        )
+    ),
+    "numpyro": sampler_job(run_numpyro),
+    "blackjax": sampler_job(run_blackjax),
+    **{job.__name__: job for job in (audit, by_hand, fit, many_svi_runs)},
+}
+
+
+def measure(options, name):
+    def median(job, *extra, repeats=options.repeats):
+        runs = []
+        while len(runs) < repeats and not (runs and runs[0]["seconds"] > SLOW):
+            runs.append(
+                in_fresh_process("tests.benchmarks.speed", job, options.folder, name, *extra)
+            )
+        return pd.DataFrame(runs).median()
+
+    ours, whole, fitted, manual = (median(job) for job in ("reference", "audit", "fit", "by_hand"))
+    pilots = {"blackjax": median("blackjax", 1000, repeats=1), "numpyro": manual}
+    # Capped, since a peer with a stuck chain would never catch up.
+    peers = {
+        p: median(p, min(int(1000 * ours.ess / pilot.ess), 10_000)) for p, pilot in pilots.items()
+    }
+    many = median("many_svi_runs")
+    return {
+        "reference_s": ours.seconds,
+        "audit_s": whole.seconds,
+        "fit_s": fitted.seconds,
+        "x_blackjax": peers["blackjax"].seconds / ours.seconds,
+        "x_numpyro": peers["numpyro"].seconds / ours.seconds,
+        "x_by_hand": manual.seconds / whole.seconds,
+        "x_32_svi": many.seconds / fitted.seconds,
+        "x_1_svi": whole.svi_seconds / fitted.seconds,
+        "x_second_audit": whole.seconds / whole.second_seconds,
+        "sd_error": ours.sd_error,
+        "blackjax_sd_error": peers["blackjax"].sd_error,
+        "elbo_gain": fitted.elbo - many.elbo,
+        "converged": fitted.converged,
+    }
+
+
+def import_seconds(modules):
+    timings = [{} for _ in range(5)]
+    for results in timings:
+        with timed(results):
+            subprocess.run(
+                [sys.executable, "-c", f"import {modules}"], check=True, capture_output=True
+            )
+    return np.median([results["seconds"] for results in timings])
+
+
+def main():
+    if sys.argv[1] == "job":
+        job, folder, name, *extra = sys.argv[2:]
+        return report(JOBS[job](folder, name, *posteriordb.load(folder, name), *extra))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--only", nargs="*", default=posteriordb.WITH_DRAWS)
+    parser.add_argument("--repeats", type=int, default=3)
+    options, rows = parser.parse_args(), {}
+    for name in options.only:
+        rows[name] = measure(options, name)
+        print(
+            name,
+            {key: round(float(value), 3) for key, value in rows[name].items()},
+            file=sys.stderr,
+        )
+    table = pd.DataFrame(rows).T
+    table.loc["geometric mean"] = table.filter(regex="^x_|_s$").apply(stats.gmean)
+    print(table.round(2).to_string())
+    return print({m: round(import_seconds(m), 2) for m in ("numpyro_klmodes", "numpyro, arviz")})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Every example and every Python block of the manual runs, and shows what it says it does."""
+
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import numpyro_klmodes as klm
+
+ROOT = Path(__file__).parent.parent
+SHOWS = {
+    "quickstart": ["missed_mode", "Optimum 1, AutoDiagonalNormal", "Mean-field theory predicts"],
+    "regression": ["AutoNormal: unreliable", "beta[gnp]", ": trustworthy"],
+    "guides_side_by_side": ["AutoLowRankMultivariateNormal", "AutoNormal: trustworthy"],
+    "aliased_period": ["missed_mode"],
+    "label_switching": ["trustworthy up to relabelling"],
+    "minibatch": ["unreliable", "local (no MCMC)"],
+}
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
+]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+@pytest.mark.parametrize("name", SHOWS)
+def test_example(name, capsys):
+    variables = example(name)
+    printed = capsys.readouterr().out
+    assert [text for text in SHOWS[name] if text not in printed] == []
+    if name == "aliased_period":
+        assert variables["report"].khat < 0.7
+
+
+def test_example_of_a_users_test():
+    assert example("test_my_guide")["test_the_guide_can_be_trusted"]() is None
+
+
+@pytest.mark.parametrize("name", ["divergence_figures", "optima_figures"])
+def test_figures_are_those_of_the_manual(name, tmp_path):
+    example(name)["main"](tmp_path)
+    drawn = {path.name for path in tmp_path.glob("*.png")}
+    assert drawn
+    assert drawn <= {path.name for path in ROOT.glob("docs/figures/*.png")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variables = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), variables)
+    plt.close("all")
+    assert any(isinstance(v, klm.Report | klm.Fit | klm.Comparison) for v in variables.values())
+
+
+def test_api_page_is_current():
+    assert (ROOT / "docs/api.md").read_text("utf-8") == runpy.run_path(
+        str(ROOT / "docs/make_api.py")
+    )["page"]()
+
+
+def test_every_finding_is_in_the_manual():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("numpyro_klmodes/**/*.py"))
+    found = set(re.findall(r'Finding\(\s*"(\w+)"|\("(too_\w+)"', source))
+    manual = (ROOT / "docs/report.md").read_text("utf-8")
+    assert {code for pair in found for code in pair if code and f"`{code}`" not in manual} == {
+        "problem"
+    }
