@@ -96,7 +96,7 @@ class FlatGuide:
     def _read_sites(self, params: Mapping) -> dict[str, Any]:
         def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
             initial = site["args"][0] if site["type"] == "param" and site["args"] else None
-            value = params.get(site.get("name"))
+            value: Any = params.get(site.get("name"))
             fits = isinstance(initial, jax.core.Tracer) and np.shape(value) == initial.shape
             return jnp.asarray(value, float) if fits and value is not None else None
 

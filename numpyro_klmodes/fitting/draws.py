@@ -140,12 +140,12 @@ def mean_of(values: np.ndarray) -> Estimate:
 def noise_batches(target: Target, rng: np.random.Generator) -> list[np.ndarray]:
     """Independent sets of matched draws; the spread of results over them is the error."""
     least = 2 * target.dim + 16 if target.dim <= DENSE_LIMIT else 32
-    size = target.affordable(4e7, least, max(least, min(1024, 2**20 // target.dim)))
+    size = target.affordable(1e7, least, max(least, min(1024, 2**20 // target.dim)))
     return [
         matched_noise(rng, size, target.dim) for _ in range(target.affordable(2e10 / size, 3, 12))
     ]
 
 
 def gaussian_elbos(target: Target, gaussian: Gaussian, batches: list[np.ndarray]) -> np.ndarray:
-    means = [target.log_density(gaussian.colour(noise)).mean() for noise in batches]
-    return np.array(means) + gaussian.entropy
+    log_p = target.log_density(gaussian.colour(np.concatenate(batches)))
+    return log_p.reshape(len(batches), -1).mean(axis=1) + gaussian.entropy

@@ -20,7 +20,7 @@ def converge(
     most = max(least, min(4096, 2**21 // dim))
     rough, fine = (
         target.affordable(3e5, least, max(least, 256)),
-        target.affordable(5e7, max(least, 64), most),
+        target.affordable(2e7, max(least, 64), most),
     )
     stages = [(rough, 1e-3 * dim, 25)] * (rough < fine / 2)
     if dim > 16 and not start.is_dense:
@@ -64,10 +64,12 @@ def distinct_optima(
     count = target.affordable(3e5, 8, 256)
     noise = matched_noise(rng, count if count >= 2 * dim + 16 or count < 16 else 8, dim)
 
+    slack = 0.15 if len(noise) >= 2 * dim else 0.7  # in log sds, which few draws fix poorly
+
     def basin_of(gaussian: Gaussian, *, fold: bool) -> Basin | None:
         for basin in basins:
             known = [*basin.landmarks, basin.fit.gaussian]
-            if any(_coincide(gaussian, other, basin.fit.frame) for other in known):
+            if any(_coincide(gaussian, other, basin.fit.frame, slack) for other in known):
                 return basin
             if fold and symmetry and _relabels(symmetry, gaussian, basin.fit, noise):
                 return basin
@@ -103,9 +105,9 @@ def distinct_optima(
     return basins
 
 
-def _coincide(a: Gaussian, b: Gaussian, frame: Gaussian) -> bool:
+def _coincide(a: Gaussian, b: Gaussian, frame: Gaussian, slack: float) -> bool:
     apart = frame.distance2(frame.loc + a.loc - b.loc)
-    return bool(apart < min(0.25 + a.dim / 50, 9) and np.abs(np.log(a.sd / b.sd)).mean() < 0.15)
+    return bool(apart < min(0.25 + a.dim / 50, 9) and np.abs(np.log(a.sd / b.sd)).mean() < slack)
 
 
 def _relabels(

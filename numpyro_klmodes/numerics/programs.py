@@ -16,6 +16,8 @@ EXAMPLE_KEY = np.zeros(2, np.uint32)
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
 _MAX_ELEMENTS = 2**24  # and the most it may take where batching saves passes over the data
 _CALL_WORK = 8_000
+# Halves compile time; later JAX has neither the option nor the older code generator.
+_QUICK_CODEGEN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _WORTH_SPREADING = 10**6  # work per gradient; under it, launching work on devices costs the most
 
 
@@ -65,7 +67,7 @@ class Program:
 
     def _compile(self, lowered: Any, effort: int) -> Any:
         with jax.enable_x64():
-            return lowered.compile({"xla_backend_optimization_level": effort})
+            return lowered.compile({"xla_backend_optimization_level": effort, **_QUICK_CODEGEN})
 
     def on_device(self, *args: Any) -> Any:
         with jax.enable_x64():
@@ -89,9 +91,7 @@ class RowProgram:
     ) -> None:
         cost, devices = workshop.cost, workshop.devices[:max_batch]
         self._size = _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
-        batch = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((self._size, *leaf.shape), leaf.dtype), row
-        )
+        batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._size, *leaf.shape)), row)
 
         def batched(rows: Any, *shared: Any) -> Any:
             if cost.uses_lapack:  # several vmapped factorisations can deadlock JAX's CPU threads

@@ -79,7 +79,9 @@ def fit_guide(
     fold: bool,
     progress_bar: bool,
 ) -> tuple[Fit, GuideSampler]:
-    target.start_compiling("gradient_program", "prior_program", "constrain_program")
+    target.start_compiling(
+        "gradient_program", "prior_program", "constrain_program", "density_program"
+    )
     fitter = Fitter(built_guide(guide, target), target, rng, progress_bar)
     name = divergence if isinstance(divergence, str) else type(divergence).__name__
     if name == "forward":
