@@ -11,7 +11,7 @@ from .results.report import Report
 from .results.verdicts import Tolerances
 from .stages.auditor import Auditor, Options
 from .stages.reference import target_for
-from .stages.subject import Subject
+from .stages.subject import Subject, without_shared_scale
 
 
 def audit(
@@ -62,8 +62,10 @@ def audit(
     rng = generator_from(rng_key)
     divergence = params.divergence if isinstance(params, Fit) else None
     params = checked_params(params.params if isinstance(params, Fit) else params)
-    target = target_for(FlatModel(model, model_args, model_kwargs, fixed=params), reference)
     options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
+    flat = FlatModel(model, model_args, model_kwargs, fixed=params)
+    flat, guide = without_shared_scale(flat, guide, params)
+    target = target_for(flat, reference)
     auditor = Auditor(target, rng, reference, options)
     subjects = [Subject.of(guide, params, target, divergence)]
     auditor.find_posterior(subjects)

@@ -126,3 +126,11 @@ def test_same_key_same_report():
     params = {"m": np.array([1.0, -1, 0.5]), "s": np.array([0.3, 0.5, 0.2])}
     first, second = (audit(model, hand_written, params).to_dict() for _ in range(2))
     assert first == second
+
+
+def test_a_single_start_is_the_one_the_guide_was_given():
+    mixture = klm.models.two_component_mixture(0.6, 3.2)
+    guide = autoguide.AutoNormal(
+        mixture, init_loc_fn=numpyro.infer.init_to_value(values={"x": -3.0})
+    )
+    assert fit(mixture, guide, num_starts=1).params["x_auto_loc"] == pytest.approx(-3.19, abs=0.02)

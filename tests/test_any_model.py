@@ -295,3 +295,24 @@ def test_derived_quantities_and_var_names():
     part = audit(model, result.guide, result.params, var_names=["free", "twice"], **options)
     assert part.verdict == "trustworthy"
     assert part.variance.loc["twice", "posterior_sd"] == pytest.approx(6, rel=0.05)
+
+
+def test_obs_mask_placeholders_are_not_an_improper_posterior():
+    y, seen = np.array([1.0, 0.0, 2.0, 1.5, 0.5, 1.0]), np.arange(6) != 1
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 5))
+        with numpyro.plate("rows", 6):
+            numpyro.sample("y", dist.Normal(mu, 1), obs=y, obs_mask=seen)
+
+    report = compare(model, [AutoMultivariateNormal])["AutoMultivariateNormal"]
+    assert_moments(report.reference.samples["mu"], 6 / 5.04, 5.04**-0.5)
+    assert report.verdict == "trustworthy"
+
+
+def test_a_scale_shared_by_model_and_guide_cancels():
+    data = regression_data()
+    guide = fixed_guide(beta=dist.MultivariateNormal(*regression_posterior(*data)))
+    report = audit(*(handlers.scale(f, 0.01) for f in (regression, guide)), {}, model_args=data)
+    assert report.verdict == "trustworthy"
+    assert abs(report.kl.total) < 0.01

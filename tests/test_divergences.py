@@ -11,6 +11,8 @@ from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy import special, stats
 
 import numpyro_klmodes as klm
+from numpyro_klmodes.fitting.propagation import propagate
+from numpyro_klmodes.numerics.gaussian import Gaussian, matched_noise
 
 from .helpers import KEY, fit, regression, regression_data, regression_posterior, run_svi
 
@@ -92,3 +94,12 @@ def test_mixture_guide_is_an_ordinary_autoguide(covariance):
     found = guide.quantiles(params, levels)["x"]
     np.testing.assert_allclose(np.mean(draws[:, None] < found, axis=0), levels, atol=0.015)
     assert guide.median(params)["x"] == pytest.approx(float(found[1]), rel=1e-5)
+
+
+def test_ep_says_when_it_has_not_converged():
+    # Each group is far narrower than the approximation, so a few draws carry all the weight.
+    def site_terms(z):
+        return np.hstack([-1e6 * (z**2 - 4) ** 2, -(z**2) / 2])
+
+    noise = matched_noise(np.random.default_rng(0), 4096, 1)
+    assert not propagate(site_terms, Gaussian(np.zeros(1), np.eye(1)), noise, 2)[1]

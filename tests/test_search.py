@@ -172,3 +172,16 @@ def test_a_spent_budget_is_reported():
     found = klm.nuts_reference(0, models.eight_schools(), max_draws=400, progress_bar=False)
     assert not found.reliable
     assert "ESS" in found.problems[0]
+
+
+def test_a_guide_that_fills_a_shell_fails_with_every_marginal_right():
+    model = density_model(lambda x: -(((jnp.linalg.norm(x) - 3) / 0.1) ** 2) / 2, (3,))
+    report = audit(model, fixed_guide(x=dist.Normal(np.zeros(3), np.sqrt(3)).to_event(1)), {})
+    assert report.verdict == "unreliable"
+    assert report.checks.loc["empty_space", "verdict"] == "unreliable"
+
+
+def test_a_heavy_tail_in_the_guide_alone_is_no_excuse():
+    parts = dist.Normal(0, 1), dist.Cauchy(0, 100)
+    guide = fixed_guide(x=dist.Mixture(dist.Categorical(np.array([0.985, 0.015])), list(parts)))
+    assert "too_wide" in codes(audit(fixed_guide(x=parts[0]), guide, {}))

@@ -20,6 +20,8 @@ from .guide_setup import parts_of, set_up_copy
 from .handlers import exact_density, is_data, is_latent
 from .model import FlatModel
 
+POINT_MASS = "the guide is a point mass"
+
 
 class Draw(NamedTuple):
     values: dict[str, Any]
@@ -69,6 +71,14 @@ def flat_latent(guide: autoguide.AutoContinuous, values: Mapping) -> jax.Array:
     return jnp.concatenate([biject_to(s).inv(values[name]).ravel() for name, s in supports.items()])
 
 
+def _common_scale(sites: list[dict]) -> float:
+    """The factor by which `handlers.scale` multiplies every site; NaN if there is no one such."""
+    scales = [1.0 if site["scale"] is None else site["scale"] for site in sites]
+    if any(isinstance(scale, jax.core.Tracer) or np.ndim(scale) for scale in scales):
+        return np.nan
+    return float(scales[0]) if np.allclose(scales, scales[0], atol=0) else np.nan
+
+
 class FlatGuide:
     """A private, set-up copy of a guide, checked against a model."""
 
@@ -102,7 +112,9 @@ class FlatGuide:
 
         model = self.model
         guide = handlers.substitute(self.guide, substitute_fn=instead_of_leaked_tracer)
-        trace = handlers.trace(handlers.seed(guide, 0)).get_trace(*model.args, **model.kwargs)
+        trace = handlers.trace(exact_density(handlers.seed(guide, 0))).get_trace(
+            *model.args, **model.kwargs
+        )
         own = {name: site for name, site in trace.items() if site["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
         self._positive = [
@@ -117,12 +129,15 @@ class FlatGuide:
                 f"guide has no site {missing[0]!r}, which the model leaves latent. Check that "
                 "the guide belongs to this model, and that model_args holds the observed data."
             )
+        self.scale = _common_scale([site for site in trace.values() if is_latent(site)])
         self.no_density = self._why_no_density(trace)
         return {name: site["value"] for name, site in own.items()}
 
     def _why_no_density(self, trace: dict) -> str | None:
         if any(isinstance(part, _AUXILIARY_GUIDES) for part in parts_of(self.guide)):
             return "the guide draws auxiliary variables, so its own density is unknown"
+        if not np.isclose(self.scale, 1):
+            return "the guide scales its own density"
         size = 0
         for name, site in trace.items():
             base: Any = site["fn"] if is_latent(site) else None
@@ -137,7 +152,7 @@ class FlatGuide:
             else:
                 size += math.prod(biject_to(site["fn"].support).inverse_shape(site["value"].shape))
         if size < self.model.dim:
-            return "the guide is a point mass in some directions"
+            return POINT_MASS if size == 0 else "the guide is a point mass in some directions"
         if size > self.model.dim:
             return "the guide draws variables that the model lacks, so its own density is unknown"
         return None
@@ -211,6 +226,7 @@ class FlatGuide:
                 )
             values[name] = jnp.asarray(trace[name]["value"], float)
         z, log_det, inside = self.model.unconstrain(values)
+        values = self.model.constrain(z) if self.model.inert.any() else values
         return Draw(values, z, log_q + log_det, inside)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro.distributions import MaskedDistribution
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.primitives import Messenger
 
@@ -34,6 +35,15 @@ def is_latent(site: dict) -> bool:
 
 def is_data(site: dict) -> bool:
     return bool(site.get("is_observed")) and not site["infer"].get("is_auxiliary")
+
+
+def is_partly_masked(site: dict) -> bool:
+    fn = site["fn"]
+    while hasattr(fn, "base_dist"):
+        if isinstance(fn, MaskedDistribution) and not isinstance(fn._mask, bool):
+            return True
+        fn = fn.base_dist
+    return False
 
 
 def prior_or_uniform(site: dict) -> Any:

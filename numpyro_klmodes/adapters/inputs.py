@@ -73,6 +73,14 @@ def snapshot(tree: Any) -> Any:
     return _map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, mutable) else leaf, tree)
 
 
+def same_values(first: Any, second: Any) -> bool:
+    (ours, layout), (theirs, other_layout) = (jax.tree.flatten(tree) for tree in (first, second))
+    return layout == other_layout and all(
+        a is b or np.array_equal(a, b, equal_nan=is_float(a) and is_float(b))
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 def is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-import numpy as np
+
+from .inputs import same_values
 
 _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr"}
 _ASSUMED_WHILE_TRIPS = 10
@@ -47,11 +48,7 @@ def _input_dependent(jaxpr: Any) -> Any:
 
 def same_function(first: Any, second: Any) -> bool:
     """Whether two closed jaxprs have the same equations and the same data."""
-    same_data = len(first.consts) == len(second.consts) and all(
-        np.array_equal(a, b, equal_nan=True)
-        for a, b in zip(first.consts, second.consts, strict=True)
-    )
-    return same_data and str(first) == str(second)
+    return same_values(first.consts, second.consts) and str(first) == str(second)
 
 
 def _largest(variables: Any) -> int:

@@ -118,7 +118,12 @@ def location_params(flat: FlatGuide, z: np.ndarray, values: Mapping) -> dict[str
                 rolled = [np.roll(flat_z, -shift, axis=0) for shift in range(len(initial))]
                 jitter = 0.1 * (initial - np.mean(initial, axis=0))
                 found = {f"{part.prefix}_locs": np.stack(rolled, axis=1) + np.asarray(jitter)}
-        found = {name: value for name, value in found.items() if name in flat.param_types}
+        shapes = {
+            name: (len(z), *flat.param_types[name].shape)
+            for name in found
+            if name in flat.param_types
+        }
+        found = {name: found[name].reshape(shape) for name, shape in shapes.items()}
         if not found:
             return None
         params.update(found)

@@ -19,7 +19,15 @@ from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
 from numpyro.ops.provenance import eval_provenance
 
 from . import inputs
-from .handlers import exact_density, fixed_keys, is_data, is_latent, plate_dims, prior_or_uniform
+from .handlers import (
+    exact_density,
+    fixed_keys,
+    is_data,
+    is_latent,
+    is_partly_masked,
+    plate_dims,
+    prior_or_uniform,
+)
 from .jaxprs import Cost, cost_of, same_function
 
 MAX_LATENTS = 500_000
@@ -37,6 +45,8 @@ class Latent(Site):
     span: slice  # where the site sits in the flat vector
     is_real: bool  # otherwise its coordinates are logarithms or logits
     is_probability: bool
+    is_circular: bool
+    is_partly_masked: bool
 
 
 def _stored_value(fixed: Mapping, site: dict) -> Any:
@@ -102,6 +112,9 @@ class FlatModel:
         self._exact = exact_density(handlers.substitute(self.model, data=self.fixed))
         if self.summed_out:
             self._drop_functions_of_summed_out_sites()
+        self.inert = np.zeros(self.dim, bool)
+        if any(site.is_partly_masked for site in self.latents.values()):
+            self.inert = self._placeholders()
         # Traced once, so that every kernel is built on this and not on the model's Python.
         self.jaxpr = jax.make_jaxpr(self._log_density)(self.example)
 
@@ -144,6 +157,8 @@ class FlatModel:
             span,
             is_real=support in (constraints.real, constraints.ordered_vector),
             is_probability=support is constraints.unit_interval,
+            is_circular=support is constraints.circular,
+            is_partly_masked=is_partly_masked(site),
         )
         self.dim = span.stop
 
@@ -186,6 +201,7 @@ class FlatModel:
         return (
             self.model is other.model
             and (self.latents, self.deterministic) == (other.latents, other.deterministic)
+            and inputs.same_values((self.args, self.kwargs), (other.args, other.kwargs))
             and same_function(self.jaxpr, other.jaxpr)
         )
 
@@ -196,7 +212,15 @@ class FlatModel:
             model = funsor.enum(funsor.config_enumerate(model), -self._plate_nesting - 1)
         free = self.split(z)
         energy = potential_energy(model, self.args, self.kwargs, free, enum=bool(self.summed_out))
+        if self.inert.any():  # any proper density will do, and leaves the evidence as it is
+            energy -= jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
         return -jnp.asarray(energy, z.dtype)
+
+    def _placeholders(self) -> np.ndarray:
+        """Masked entries that nothing uses, such as `obs_mask` makes for each observed value."""
+        points = np.random.default_rng(0).normal(0, 0.5, (3, self.dim))
+        unused = ~np.any(jax.jit(jax.vmap(jax.grad(self._log_density)))(points), axis=0)
+        return np.asarray(unused) & self._by_coordinate("is_partly_masked")
 
     def _funsor(self) -> Any:
         try:
@@ -229,14 +253,19 @@ class FlatModel:
 
     @cached_property
     def is_real(self) -> np.ndarray:
+        return self._by_coordinate("is_real")
+
+    def _by_coordinate(self, attribute: str) -> np.ndarray:
         sites = self.latents.values()
-        return np.repeat([s.is_real for s in sites], [math.prod(s.free_shape) for s in sites])
+        sizes = [math.prod(site.free_shape) for site in sites]
+        return np.repeat([getattr(site, attribute) for site in sites], sizes)
 
     def split(self, z: Any) -> dict[str, Any]:
         """Each site's unconstrained coordinates."""
         return {name: z[site.span].reshape(site.free_shape) for name, site in self.latents.items()}
 
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
+        z = jnp.where(self.inert, 0, z) if self.inert.any() else z
         return constrain_fn(handlers.seed(self._exact, 0), self.args, self.kwargs, self.split(z))
 
     def _trace_at(self, values: Mapping) -> dict:

@@ -25,6 +25,7 @@ _CHECK_NAMES = {
     "missed_mass": "the missed mass in",
     "joint_sd_ratio": "the sd ratio along",
     "between_modes": "the Kolmogorov distance between",
+    "empty_space": "the share in empty space of",
     "outside_support": "the share outside the support of",
 }
 
@@ -67,7 +68,8 @@ def _attributed(finding: Finding, evidence: Evidence) -> Finding:
 def _remedy(evidence: Evidence) -> str:
     if evidence.is_point_mass:
         return "A point estimate has no spread: use AutoNormal or a richer guide."
-    if _straddled(evidence) is not None:
+    lost_between = evidence.rows.get("lost_between_modes", pd.Series([0.0])).max()
+    if _straddled(evidence) is not None or lost_between > 0.5:
         return _REMEDIES["modes"]
     causes = {name: value for name, value in evidence.kl.causes.items() if name in _REMEDIES}
     if evidence.divergence != "reverse":
@@ -168,6 +170,12 @@ def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
         what = f"The {centre} of {row.name} is off by {row['shift']:+.3g} posterior sds{more}"
         yield severity, Finding("shifted", f"{what}. {remedy}")
     yield from _joint(evidence, remedy)
+    if _failed(evidence, "empty_space").any():
+        share = judgement.checks["empty_space"].value[0]
+        what = (
+            f"Every marginal fits, but {share:.0%} of the guide lies where the posterior is empty"
+        )
+        yield 1.0, Finding("wrong_shape", f"{what}, as inside a ring. {_REMEDIES['shape']}")
     explained = _failed(evidence, "missed_mass").any() or _straddled(evidence) is not None
     if (misshapen := _failed(evidence, "kolmogorov") & ~spread & ~shifted).any():
         severity, row, more = worst("kolmogorov", misshapen)
@@ -255,6 +263,6 @@ def _doubts(evidence: Evidence) -> Iterator[Finding]:
         more = f" and {len(heavy) - 1:,} more" if len(heavy) > 1 else ""
         yield Finding(
             "heavy_tails",
-            f"The tails of {heavy[0]}{more} are too heavy for an sd, so the median and the "
-            "central 95% width are judged instead.",
+            f"The posterior of {heavy[0]}{more} has tails too heavy for an sd, so the median and "
+            "the central 95% width are judged instead.",
         )

@@ -9,7 +9,7 @@ from arviz_stats.base import array_stats
 
 from ..numerics.chains import BLOCK_ROWS, effective_size
 
-HEAVY_KHAT = 0.25
+HEAVY_KHAT, _BORDERLINE_KHAT = 0.25, 0.15
 _WIDTH_IN_SDS = 3.92  # of a Gaussian's central 95% interval
 _GRID = 400  # quantiles of each set at which the distribution functions are compared
 
@@ -66,7 +66,8 @@ class _Summary:
         distinct = 1 + np.count_nonzero(np.diff(self.sorted, axis=1), axis=1)
         self.discrete = distinct < max(self.count / 20, 3)
         # Rounding noise, as in the sum of a simplex, takes few values.
-        self.slack = epsilon * np.maximum(8 * np.abs(self.mean), 1000 * self.discrete)
+        near_zero = min(1000 * epsilon, 1e-6) * (self.discrete & (distinct != 2))
+        self.slack = np.maximum(8 * epsilon * np.abs(self.mean), near_zero)
         self.constant = self.sd <= self.slack
         self.sd[self.constant] = 0
         unit = np.where(self.constant, 1, self.sd)
@@ -84,7 +85,7 @@ class _Summary:
         error[wanted] = self.design.error_of_mean(below.astype(float))[0]
         return (self.quantile(level + 2 * error) - self.quantile(level - 2 * error)) / 4
 
-    def heavy_tailed(self) -> np.ndarray:
+    def tail_index(self) -> np.ndarray:
         """Within modes, since a far, light mode is no tail: the sd must count it."""
         residuals = self.design.by_mode(self.rows)[2]
         squares = residuals**2
@@ -92,11 +93,11 @@ class _Summary:
             variances = self.design.by_mode(squares)[1][:, self.design.labels.clip(0)]
             residuals = residuals / np.sqrt(variances.clip(1e-300))
             squares = residuals**2
-        heavy = np.mean(squares**2, axis=1) > 5 * np.mean(squares, axis=1) ** 2
-        heavy &= ~self.discrete & ~self.constant & (self.count >= 100)
-        for row in np.flatnonzero(heavy):
-            heavy[row] = max(_khat(residuals[row]), _khat(-residuals[row])) > HEAVY_KHAT
-        return heavy
+        suspect = np.mean(squares**2, axis=1) > 5 * np.mean(squares, axis=1) ** 2
+        khats = np.full(len(suspect), -np.inf)
+        for row in np.flatnonzero(suspect & ~self.discrete & ~self.constant & (self.count >= 100)):
+            khats[row] = max(_khat(residuals[row]), _khat(-residuals[row]))
+        return khats
 
 
 def _khat(values: np.ndarray) -> float:
@@ -134,7 +135,9 @@ def compare_rows(
         shift_se[p.constant & ~rare] = distance_se[fixed] = 0
 
         width = p.high - p.low
-        heavy = (q.heavy_tailed() | p.heavy_tailed()) & (width > 0)
+        # A heavy tail in the guide alone is its own fault; it only settles a borderline posterior.
+        limit = np.where(q.tail_index() > HEAVY_KHAT, _BORDERLINE_KHAT, HEAVY_KHAT)
+        heavy = (p.tail_index() > limit) & (width > 0)
         width_ratio = (q.high - q.low) / width
         median_shift = (q.median - p.median) / width * _WIDTH_IN_SDS
         width_se, median_se = _quantile_errors(q, p, heavy) if heavy.any() else (0.0, 0.0)

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer.initialization import init_to_uniform
 
 from ..adapters.guide import FlatGuide
+from ..adapters.guide_setup import parts_of
 from ..adapters.layouts import location_params
 from ..numerics.gaussian import Gaussian
 from ..posterior.starts import Starts
@@ -49,6 +51,7 @@ class Fitter:
         self.flat, self.target, self.rng, self.progress_bar = flat, target, rng, progress_bar
         self.initial = {**target.model.own_params, **flat.traced_params(flat.initial_params)}
         self.sampler = GuideSampler(flat, target, self.initial)
+        self._keeps_own_start = False
 
     def runner(self, loss: Any, count: int) -> ManyStarts:
         return ManyStarts(self.flat, self.target, lambda _: loss, self.initial, count)
@@ -60,6 +63,10 @@ class Fitter:
         starts = Starts(self.target, self.rng)
         z, log_p = starts.usable(self.target.affordable(3e7, 2 * count, 32 * count))
         symmetry = find_symmetry(self.target, z[np.argsort(-log_p)[:16:4]]) if fold else None
+        # One start is the guide's own, and if the user chose that one, it comes first.
+        parts = parts_of(self.flat.guide)
+        chosen = any(getattr(p, "init_loc_fn", None) is not init_to_uniform for p in parts)
+        self._keeps_own_start = init is None and (count > 1 or chosen)
         if init is not None:
             return start_at(self.target, z[log_p.argmax()], init)[None], symmetry
         # The lowest are so far out that they would spend all their steps coming back.
@@ -73,7 +80,7 @@ class Fitter:
         located = location_params(self.flat, z, self.target.constrain(z))
         moved = self._drag(params, z) if located is None else {**params, **located}
         moved = jax.tree.map(np.array, moved)
-        if len(z) > 1:  # the last start is the guide's own, which the user may have chosen
+        if self._keeps_own_start:
             for new, own in zip(jax.tree.leaves(moved), jax.tree.leaves(params), strict=True):
                 new[-1] = own[-1]
         return moved

@@ -139,8 +139,8 @@ def _sampling_problems(posterior: Posterior) -> Iterator[str]:
     full = min(TARGET_ESS, posterior.budget.ess)
     # Where steps had to shrink, a chain can look sound while it avoids a funnel's neck.
     cautious = shares @ [sampler.tunings[mode].caution > 1 for mode in posterior.order]
-    if ess < (full if cautious > 0.05 else min(_RELIABLE_ESS, full)):
-        yield f"NUTS mixed poorly (ESS {ess:.0f} in {len(posterior.z):,} draws)"
+    if ess < (needed := full if cautious > 0.05 else min(_RELIABLE_ESS, full)):
+        yield f"NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)"
     rate = shares @ [sampler.divergence_rate(mode) for mode in posterior.order]
     if rate > (MAX_DIVERGENCE_RATE if ess >= full else 0):
         yield f"{rate:.2%} of NUTS transitions diverged, as they do in a funnel"

@@ -37,10 +37,10 @@ def _estimate(value: float | None, error: float | None) -> str:
 def _about(reference: Reference) -> str:
     method = "NUTS" if reference.method == "nuts" else "local (no MCMC)"
     size = f", ESS {reference.ess:,.0f}" if np.isfinite(reference.ess) else ""
-    return (
-        f"Reference: {method}, {_counted(len(reference.modes), 'mode')}{size}. A mode that "
-        f"attracts under {reference.smallest_basin:.0%} of starts may have been missed."
-    )
+    basin = f"{reference.smallest_basin:.0%}"
+    search = f" A mode that attracts under {basin} of starts may have been missed."
+    modes = _counted(len(reference.modes), "mode")
+    return f"Reference: {method}, {modes}{size}.{search if reference.num_starts else ''}"
 
 
 def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..adapters.guide import POINT_MASS
 from ..diagnostics.findings import Evidence, find
 from ..diagnostics.modes import captured_mode, missed_mass
 from ..diagnostics.verdict import public_rows
@@ -137,7 +138,7 @@ class Auditor:
             subject.divergence,
             explanation.is_mean_field,
             method=posterior.method,
-            is_point_mass=bool((measurement.rows["guide_sd"] == 0).all()),
+            is_point_mass=subject.sampler.flat.no_density == POINT_MASS,
         )
         mass, mass_se = missed_mass(measurement.modes)
         report = Report(
@@ -184,6 +185,13 @@ class Auditor:
                 "draws are compared in the guide's labelling. Covering only one does no harm."
             )
             yield Finding("label_switching", message)
+        angles = [name for name, site in self.target.model.latents.items() if site.is_circular]
+        if angles and len(posterior.order) > 1:
+            yield Finding(
+                "circular_site",
+                f"{angles[0]} is an angle, and guides see it cut at ±π, which can split one mode "
+                "in two. CircularReparam or a rotation avoids that.",
+            )
         if reason := posterior.user_draws_rejected:
             message = f"Your run was replaced by a new reference, because {reason}."
             yield Finding("reference_corrected", message)

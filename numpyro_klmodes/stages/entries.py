@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 from ..adapters.guide import checked_params
+from ..adapters.inputs import same_values
 from ..adapters.model import FlatModel
 from ..posterior.target import Target
 from ..results.comparison import Comparison
@@ -87,8 +87,7 @@ def shared_model_params(
     first, params = next(iter(given.items()))
     for name, other in given.items():
         for site in model.own_params:
-            pair = (jax.tree.leaves(p.get(site)) for p in (params, other))
-            if not all(map(np.array_equal, *pair)):
+            if not same_values(params.get(site), other.get(site)):
                 raise ValueError(
                     f"guides {first!r} and {name!r} hold different values of the model's param "
                     f"{site!r}, so their posteriors differ. Audit them one at a time."

@@ -32,7 +32,8 @@ def explain(
     progress_bar: bool,
 ) -> Explanation:
     sampler = subject.sampler
-    if reason := sampler.flat.no_density:
+    padded = sampler.target.model.inert.any() and "the guide also covers masked placeholder entries"
+    if reason := sampler.flat.no_density or padded:
         unavailable = dict.fromkeys(("elbo", "khat", "kl"), reason)
         return Explanation(Estimate(np.nan, np.nan), np.nan, KL(), unavailable)
     elbo, khat = mean_of(log_weights), smoothed_weights(log_weights)[1]

@@ -12,9 +12,10 @@ from ..diagnostics.modes import missed_mass, with_guide_mass
 from ..diagnostics.verdict import Check, Judgement, ratio_check, row_checks, share_check
 from ..fitting.draws import GuideDraws
 from ..posterior.pooled import Posterior
-from ..results.verdicts import Tolerances
+from ..results.verdicts import Tolerances, Verdict
 from .quantities import Quantities
 from .reference import mode_table
+from .voids import can_measure_voids, mass_in_voids
 
 _MIN_USABLE_DRAWS = 200
 _MODE_CONTRAST = 0.2  # posterior sds by which modes must differ in a row to matter to it
@@ -38,7 +39,9 @@ def measure(
     quantities: Quantities,
     tolerances: Tolerances,
 ) -> Measurement:
-    doubted = bool(posterior.problems)
+    doubted, inert = bool(posterior.problems), posterior.target.model.inert
+    if inert.any():  # SVI leaves these at any value, which must not decide a draw's mode
+        draws = replace(draws, z=draws.z * ~inert)
     guide_labels, (guide_z, guide_latents), (z, latents) = _in_guide_labelling(draws, posterior)
     guide = Side(guide_z, Design(True, guide_labels))
     reference = Side(
@@ -82,6 +85,14 @@ def measure(
             ]
             distance = axes["kolmogorov"], axes["kolmogorov_se"], tolerances.kolmogorov
             checks["between_modes"] = share_check(*distance, where, doubted=blurred)
+        # Last, since it costs model evaluations and can only turn a pass into a failure.
+        whole = not quantities.restricted and can_measure_voids(posterior)
+        if whole and Judgement(checks).verdict is not Verdict.UNRELIABLE:
+            aligned = posterior.assign(draws.z[usable]).z
+            share = mass_in_voids(aligned, guide_labels[usable], posterior)
+            checks["empty_space"] = share_check(
+                *share, tolerances.kolmogorov, "the guide", doubted=blurred
+            )
     return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
 
 

@@ -91,7 +91,9 @@ class Quantities:
         wanted = [var_names] if isinstance(var_names, str) else list(dict.fromkeys(var_names))
         unknown = [name for name in wanted if name not in available]
         if unknown or not wanted:
-            raise ValueError(f"var_names holds {unknown}; choose from {available[:30]}.")
+            raise ValueError(
+                f"var_names holds {unknown or 'no name'}; choose from {available[:30]}."
+            )
         return wanted
 
     def _thin_large_sites(self) -> dict[str, np.ndarray]:
@@ -145,4 +147,4 @@ class Quantities:
         chosen = np.zeros(model.dim, bool)
         for name in set(self.names) & set(model.latents):
             chosen[model.latents[name].span] = True
-        return np.flatnonzero(chosen)
+        return np.flatnonzero(chosen & ~model.inert)

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
+from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide, AutoLaplaceApproximation
+from numpyro.primitives import Messenger
 
+from ..adapters.guide import FlatGuide
 from ..adapters.guide_setup import PLAIN_GUIDES, parts_of
+from ..adapters.inputs import same_values
+from ..adapters.model import FlatModel
 from ..fitting.draws import GuideSampler, set_up
 from ..posterior.target import Target
 
@@ -29,6 +33,11 @@ class Subject:
         if prototype is None or prototype is not known:
             sampler = GuideSampler(set_up(guide, target, params), target, params)
             target.reusable["sampler"] = prototype, sampler
+        if abs(sampler.flat.scale - 1) > 1e-4:
+            raise ValueError(
+                f"guide is scaled by {sampler.flat.scale:g}. Pass it and the model without that "
+                "shared scale, or use klm.audit, which cancels it."
+            )
         return cls(sampler, params, divergence or _marked_divergence(guide, params))
 
     @property
@@ -42,7 +51,20 @@ class Subject:
         return None if self.divergence == "reverse" else "the guide was not fitted on the ELBO"
 
 
+def without_shared_scale(model: FlatModel, guide: Any, params: Mapping) -> tuple[FlatModel, Any]:
+    """Scaling both model and guide, as by 1/N, rescales the ELBO and leaves its optimum alone."""
+    if isinstance(guide, AutoGuide):  # they have no handlers inside, and are slow to set up
+        return model, guide
+    scale = FlatGuide(guide, model, params).scale
+    if np.isnan(scale) or np.isclose(scale, 1):
+        return model, guide
+    unscaled = handlers.scale(model.model, 1 / scale)
+    return FlatModel(unscaled, model.args, model.kwargs, params), handlers.scale(guide, 1 / scale)
+
+
 def name_of(guide: Any) -> str:
+    while isinstance(guide, Messenger):
+        guide = guide.fn
     named = getattr(guide, "func", guide)
     return getattr(named, "__name__", type(named).__name__)
 
@@ -55,8 +77,4 @@ def mark_divergence(guide: Any, divergence: str, all_params: list[Mapping]) -> N
 
 def _marked_divergence(guide: Any, params: Mapping) -> str:
     divergence, all_params = getattr(guide, _MARK, ("reverse", []))
-    leaves = jax.tree.leaves(dict(params))
-    for marked in map(jax.tree.leaves, all_params):
-        if len(marked) == len(leaves) and all(map(np.array_equal, marked, leaves)):
-            return divergence
-    return "reverse"
+    return divergence if any(same_values(dict(params), p) for p in all_params) else "reverse"
