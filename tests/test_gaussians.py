@@ -14,7 +14,17 @@ from numpyro.infer.autoguide import (
 
 import numpyro_klmodes as klm
 
-from .helpers import audit, codes, compare, equicorrelated, fit, repair
+from .helpers import (
+    audit,
+    codes,
+    compare,
+    equicorrelated,
+    fit,
+    regression,
+    regression_data,
+    regression_posterior,
+    repair,
+)
 
 
 def random_covariance(dim, seed=0):
@@ -99,3 +109,13 @@ def test_renyi_fit(alpha):
     result = fit(klm.models.correlated_gaussian(cov), divergence=RenyiELBO(alpha, 128))
     exact = klm.theory.renyi_mean_field(cov, alpha)
     np.testing.assert_allclose(result.params["x_auto_scale"] ** 2, exact, rtol=0.1)
+
+
+def test_full_covariance_fit_recovers_from_a_nearly_singular_factor():
+    x, y = regression_data(rows=300, columns=60, rho=0.5)
+    result = fit(regression, AutoMultivariateNormal, model_args=(x, y), num_starts=8)
+    root = np.asarray(result.params["auto_scale_tril"], float)
+    assert list(result.optima["starts"]) == [8]
+    np.testing.assert_allclose(
+        np.diag(root @ root.T), np.diag(regression_posterior(x, y)[1]), rtol=0.02
+    )

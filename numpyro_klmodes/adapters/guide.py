@@ -96,6 +96,8 @@ class FlatGuide:
                 "arguments is rng_key, model, guide, params."
             )
         self.guide, self.model = set_up_copy(guide, model, init_values), model
+        # The mixture guide can leave out the work that only its training needs.
+        self._drawing = getattr(self.guide, "_for_drawing", lambda: self.guide)()
         self._initial = jax.jit(lambda: self._read_sites(params or {}))
         self.param_types = self._initial.eval_shape()
 
@@ -111,7 +113,7 @@ class FlatGuide:
             return jnp.asarray(value, float) if fits and value is not None else None
 
         model = self.model
-        guide = handlers.substitute(self.guide, substitute_fn=instead_of_leaked_tracer)
+        guide = handlers.substitute(self._drawing, substitute_fn=instead_of_leaked_tracer)
         trace = handlers.trace(exact_density(handlers.seed(guide, 0))).get_trace(
             *model.args, **model.kwargs
         )
@@ -213,7 +215,7 @@ class FlatGuide:
         return log_density(guide, self.model.args, self.model.kwargs, {**params, **given})[0]
 
     def draw(self, key: jax.Array, params: Mapping) -> Draw:
-        guide = exact_density(handlers.seed(_laplace_posteriors(self.guide, params), key))
+        guide = exact_density(handlers.seed(_laplace_posteriors(self._drawing, params), key))
         log_q, trace = log_density(
             guide, self.model.args, self.model.kwargs, {**self.model.fixed, **params}
         )

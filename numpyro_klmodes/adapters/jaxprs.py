@@ -46,6 +46,14 @@ def _input_dependent(jaxpr: Any) -> Any:
     return SimpleNamespace(eqns=equations)
 
 
+def factorises_in_batches(jaxpr: Any, size: int) -> bool:
+    """Whether LAPACK is handed a stack of at least `size` matrices."""
+    return any(
+        equation.primitive.name in _LAPACK and math.prod(equation.invars[0].aval.shape[:-2]) >= size
+        for equation, _ in _equations(jaxpr)
+    )
+
+
 def same_function(first: Any, second: Any) -> bool:
     """Whether two closed jaxprs have the same equations and the same data."""
     return same_values(first.consts, second.consts) and str(first) == str(second)

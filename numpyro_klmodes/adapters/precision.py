@@ -80,15 +80,15 @@ class WideFunction:
     """
 
     def __init__(self, function: Callable, *examples: Any) -> None:
-        self._jaxpr, self._outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
-        inner, consts = self._jaxpr.jaxpr, self._jaxpr.consts
+        self.jaxpr, self._outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
+        inner, consts = self.jaxpr.jaxpr, self.jaxpr.consts
         live = _live_variables(inner)
         large = [i for i, const in enumerate(consts) if np.size(const) >= _LARGE]
         self._passed = [i for i in large if inner.constvars[i] in live]
         self.large_consts = [consts[i] for i in self._passed]
         self.const_types = _wide_types([inner.constvars[i].aval for i in self._passed])
         structure = jax.tree.structure(examples)
-        self.arguments = jax.tree.unflatten(structure, _wide_types(self._jaxpr.in_avals))
+        self.arguments = jax.tree.unflatten(structure, _wide_types(self.jaxpr.in_avals))
 
     @staticmethod
     def widen(const: Any) -> np.ndarray:
@@ -96,8 +96,8 @@ class WideFunction:
 
     def __call__(self, large_consts: Sequence, *args: Any) -> Any:
         given = dict(zip(self._passed, large_consts, strict=True))
-        consts = [given.get(i, const) for i, const in enumerate(self._jaxpr.consts)]
-        outputs = _evaluate(self._jaxpr, consts, jax.tree.leaves(args))
+        consts = [given.get(i, const) for i, const in enumerate(self.jaxpr.consts)]
+        outputs = _evaluate(self.jaxpr, consts, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self._outputs), outputs)
 
 

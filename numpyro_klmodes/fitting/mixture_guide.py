@@ -1,5 +1,6 @@
 """An autoguide that is a mixture of Gaussians."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,7 @@ class AutoGaussianMixture(AutoContinuous):
     """
 
     _is_plain = True  # keeps no traced value in a closure, so it can be set up under jit
+    _trains = True
 
     def __init__(
         self,
@@ -112,7 +114,8 @@ class AutoGaussianMixture(AutoContinuous):
         posterior = self._get_posterior()
         latent = numpyro.sample(f"_{self.prefix}_latent", posterior, infer={"is_auxiliary": True})
         points = self._point_masses(latent, args, kwargs)
-        if self.num_components > 1:
+        # `Predictive` masks densities, and then no gradient is wanted.
+        if self.num_components > 1 and self._trains and numpyro.get_mask() is not False:
             self._add_weight_gradient(posterior, args, kwargs)
         return {name: numpyro.sample(name, point) for name, point in points.items()}
 
@@ -137,8 +140,7 @@ class AutoGaussianMixture(AutoContinuous):
 
     def _add_weight_gradient(self, posterior: Any, args: tuple, kwargs: dict) -> None:
         """A factor worth zero, whose gradient is Σ ∇weight · E[log q − log p] over components."""
-        key = numpyro.prng_key()
-        if key is None:  # only the density is wanted
+        if (key := numpyro.prng_key()) is None:  # only the density is wanted
             return
         draw_key, model_key = jax.random.split(key)
         gaps = []
@@ -154,6 +156,11 @@ class AutoGaussianMixture(AutoContinuous):
         weights = posterior.mixing_distribution.probs
         change = weights - jax.lax.stop_gradient(weights)
         numpyro.factor(f"_{self.prefix}_weight_gradient", change @ gap)
+
+    def _for_drawing(self) -> "AutoGaussianMixture":
+        clone = copy.copy(self)
+        clone._trains = False
+        return clone
 
     def get_posterior(self, params: dict) -> dist.MixtureSameFamily:
         """The distribution of the flat, unconstrained latent vector."""

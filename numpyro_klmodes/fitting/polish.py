@@ -10,9 +10,16 @@ from ..numerics.progress import progress
 from ..posterior.symmetry import Symmetry
 from ..posterior.target import Target
 
+_COSTLY = 2e6  # work times dimensions
+
 
 def converge(
-    target: Target, rng: np.random.Generator, start: Gaussian, rank: int | None = None
+    target: Target,
+    rng: np.random.Generator,
+    start: Gaussian,
+    rank: int | None = None,
+    frame: Gaussian | None = None,
+    max_rounds: int = 40,
 ) -> GaussianFit:
     """The nearest optimum: first on few draws, then on enough to pin it down."""
     dim = target.dim
@@ -34,8 +41,9 @@ def converge(
             start,
             matched_noise(rng, count, dim),
             rank=rank,
+            frame=frame,
             tolerance=max(tolerance, 1e-4),
-            max_rounds=4 if count == 8 else 40,
+            max_rounds=4 if count == 8 else max_rounds,
             evaluations_per_round=evaluations,
         )
         if fit.elbo == -np.inf or fit.ran_away:
@@ -75,31 +83,41 @@ def distinct_optima(
                 return basin
         return None
 
-    def cheaply(start: Gaussian) -> Gaussian:
-        best = max(basins, key=lambda basin: basin.fit.elbo).fit
-        if start.is_dense and len(noise) < 2 * dim:
-            start = Gaussian(start.loc, best.gaussian.root)
+    def cheaply(start: Gaussian, best: GaussianFit) -> GaussianFit:
+        # Few draws cannot be trusted with the scales, so those of the best optimum are borrowed.
+        rigid = len(noise) < 2 * dim
         return fit_gaussian(
             target.with_gradients,
-            start,
+            Gaussian(start.loc, best.gaussian.root) if rigid else start,
             noise,
-            rank=rank if len(noise) >= 2 * dim else None,
+            rank=None if rigid else rank,
+            rigid=rigid,
             frame=best.frame,
             tolerance=1e-3,
-            evaluations_per_round=40,
+            max_rounds=target.affordable(3e6, 8, 40),
+            evaluations_per_round=60,
             stop=lambda gaussian: basin_of(gaussian, fold=False) is not None,
-        ).gaussian
+        )
+
+    def settle(start: Gaussian) -> Basin:
+        if not basins:
+            return Basin(converge(target, rng, start, rank), [])
+        best = max(basins, key=lambda basin: basin.fit.elbo).fit
+        end = cheaply(start, best)
+        if basin := basin_of(end.gaussian, fold=True):
+            return basin
+        # On a costly model, a far worse optimum gets less patience.
+        minor = target.model.cost.work * dim > _COSTLY and end.elbo < best.elbo - 30 - dim / 4
+        fit = converge(target, rng, end.gaussian, rank, best.frame, max_rounds=6 if minor else 40)
+        basin = basin_of(fit.gaussian, fold=True) or Basin(fit, [])
+        basin.landmarks.append(end.gaussian)
+        return basin
 
     with progress(progress_bar, "Converging", "starts", len(starts)) as bar:
         for index, start in starts.items():
-            end = cheaply(start) if basins else None
-            basin = basin_of(end, fold=True) if end else None
-            if basin is None:
-                fit = converge(target, rng, end if end and not rank else start, rank)
-                basin = basin_of(fit.gaussian, fold=True)
-                if basin is None:
-                    basins.append(basin := Basin(fit, []))
-                basin.landmarks += [end] if end else []
+            basin = settle(start)
+            if not basin.starts:
+                basins.append(basin)
             basin.starts.append(index)
             bar.update()
     return basins

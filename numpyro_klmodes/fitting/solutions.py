@@ -70,7 +70,7 @@ class Fitter:
         if init is not None:
             return start_at(self.target, z[log_p.argmax()], init)[None], symmetry
         # The lowest are so far out that they would spend all their steps coming back.
-        near = z[log_p >= np.quantile(log_p, 0.25)]
+        near = z[log_p >= np.quantile(log_p, 0.25 if self.target.dim <= 10 else 0.6)]
         return np.concatenate(
             [z[log_p.argmax()][None], np.resize(near, (count - 1, len(z.T)))]
         ), symmetry

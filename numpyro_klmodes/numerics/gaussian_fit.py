@@ -16,6 +16,9 @@ from .low_rank import low_rank, low_rank_factors
 Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # rows -> log p, gradients
 
 _MAX_GROWTH = 100.0  # of a scale in one jump
+_TANGLED = 1e7  # marginal over conditional sd
+_STUCK = 0.5  # a slope, per sd, at which no progress is not convergence
+_FAR = 10.0  # sds
 _RUNAWAY_SCALE = 1e18
 _RUNAWAY_RIDGE = 1e10  # marginal over conditional sd; rounding stops a flat ridge soon after
 
@@ -38,7 +41,8 @@ class GaussianFit:
         wide = ~(gaussian.sd < _RUNAWAY_SCALE)
         if wide.any() or not gaussian.is_dense:
             return wide
-        return gaussian.sd / gaussian.conditional_sd > _RUNAWAY_RIDGE
+        with np.errstate(all="ignore"):
+            return gaussian.sd / gaussian.conditional_sd > _RUNAWAY_RIDGE
 
 
 def fit_gaussian(
@@ -48,6 +52,7 @@ def fit_gaussian(
     *,
     rank: int | None = None,
     frame: Gaussian | None = None,
+    rigid: bool = False,
     tolerance: float = 1e-5,
     max_rounds: int = 40,
     evaluations_per_round: int = 25,
@@ -56,7 +61,7 @@ def fit_gaussian(
     """Climb to the nearest optimum in the family of `start`: diagonal, dense, or dense of `rank`.
 
     With too few draws to measure correlations, only the length of each axis changes, and the
-    mean moves in `frame`.
+    mean moves in `frame`. If `rigid`, only the mean moves.
     """
 
     def evaluate(gaussian: Gaussian) -> tuple[float, np.ndarray]:
@@ -68,33 +73,42 @@ def fit_gaussian(
     with np.errstate(all="ignore"):
         current = newton = start
         elbo, gradients = evaluate(current)
+        if start.is_dense and len(noise) >= 2 * start.dim:
+            # SVI's noise can leave a triangular factor nearly singular.
+            diagonal = Gaussian(start.loc, start.sd).dense()
+            untangled = evaluate(diagonal)
+            if untangled[0] > elbo or not np.max(start.sd / start.conditional_sd) < _TANGLED:
+                current, (elbo, gradients) = diagonal, untangled
         for _ in range(12):
             if elbo == -np.inf:
                 current = Gaussian(current.loc, current.root / 4)
                 elbo, gradients = evaluate(current)
-        for _ in range(max_rounds):
+        for round_ in range(max_rounds):
             result = GaussianFit(current, elbo, False, newton)
             if elbo == -np.inf or result.ran_away or (stop and stop(current)):
                 return result
             newton, growing, proposals = _jumps(current, gradients, noise, rank, frame)
+            if rigid:
+                newton, proposals = frame or current, []
             for proposal in proposals:
                 proposed = evaluate(proposal)
                 if proposed[0] > elbo:
                     current, (elbo, gradients) = proposal, proposed
                     break
-            if growing and elbo > result.elbo + 1:
+            if growing and round_ < 3 and elbo > result.elbo + 1:
                 continue  # a needle-thin Gaussian would follow the density into any funnel
             current, elbo, gradients = _slide(
                 evaluate,
                 (current, elbo, gradients),
                 newton,
                 noise,
-                free_scale=rank is None,
+                free_scale=rank is None and not rigid,
                 flat=np.sqrt(tolerance) / 3,
                 max_evaluations=evaluations_per_round,
             )
             if elbo - result.elbo < tolerance:
-                return GaussianFit(current, elbo, True, newton)
+                slope = elbo_gradient(current, newton, noise, gradients)[: current.dim]
+                return GaussianFit(current, elbo, bool(np.abs(slope).max() < _STUCK), newton)
     return GaussianFit(current, elbo, False, newton)
 
 
@@ -155,7 +169,14 @@ def _slide(
         return elbo, elbo_gradient(gaussian, newton, noise, gradients) * free
 
     free = np.repeat([True, free_scale], start.dim)
-    climb(objective, np.zeros(2 * start.dim), max_evaluations=max_evaluations, flat=flat)
+    origin = np.zeros(2 * start.dim)
+    leap = objective(origin)[1] * np.repeat([1, 0], start.dim)
+    if leap @ leap > _FAR**2 + 4 * start.dim:
+        # Next to what the mean has to gain, a line search would let the scales go anywhere.
+        free[start.dim :] = False
+        # L-BFGS begins with a step of one sd, so Newton's own step is tried first.
+        origin = leap if objective(leap)[0] > state[1] + leap @ leap / 4 else origin
+    climb(objective, origin, max_evaluations=max_evaluations, flat=flat)
     return best
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..adapters.jaxprs import Cost
+from ..adapters.jaxprs import Cost, factorises_in_batches
 from ..adapters.precision import WideFunction
 
 EXAMPLE_KEY = np.zeros(2, np.uint32)
@@ -93,14 +93,18 @@ class RowProgram:
         self._size = _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
         batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._size, *leaf.shape)), row)
 
-        def batched(rows: Any, *shared: Any) -> Any:
-            if cost.uses_lapack:  # several vmapped factorisations can deadlock JAX's CPU threads
-                return jax.lax.map(lambda row: function(row, *shared), rows)
+        def together(rows: Any, *shared: Any) -> Any:
             return jax.vmap(lambda row: function(row, *shared))(rows)
 
+        def in_turn(rows: Any, *shared: Any) -> Any:
+            return jax.lax.map(lambda row: function(row, *shared), rows)
+
+        traced = WideFunction(together, batch, *shared)
+        if self._size > 1 and factorises_in_batches(traced.jaxpr, self._size):
+            traced = WideFunction(in_turn, batch, *shared)  # or JAX's CPU threads can deadlock
         # Unoptimised code compiles sooner, which pays only if there is little to run.
         effort = 1 if cost.peak > 2000 else effort
-        self._program = Program(WideFunction(batched, batch, *shared), workshop, devices, effort)
+        self._program = Program(traced, workshop, devices, effort)
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)

@@ -62,4 +62,8 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["memory"]:
         print("Peak MB after every tenth audit:", memory_over_audits())
     else:
-        print(pd.DataFrame({name: time_calls(*case) for name, case in CASES.items()}).round(2))
+        print(
+            pd.DataFrame({name: time_calls(*case) for name, case in CASES.items()})
+            .round(2)
+            .to_string()
+        )

@@ -26,7 +26,8 @@ from .accuracy import errors_against
 from .processes import in_fresh_process, report, timed
 
 KEY = jax.random.key(0)
-SLOW = 30  # seconds; a peer that takes longer is run once
+SLOW = 10  # seconds; a peer that takes longer is run once
+HOPELESS = 60  # and if 1,000 draws take this long, its ratio is left as a lower bound
 
 
 def quality(folder, name, samples):
@@ -163,9 +164,8 @@ def measure(options, name):
     ours, whole, fitted, manual = (median(job) for job in ("reference", "audit", "fit", "by_hand"))
     pilots = {"blackjax": median("blackjax", 1000, repeats=1), "numpyro": manual}
     # Capped, since a peer with a stuck chain would never catch up.
-    peers = {
-        p: median(p, min(int(1000 * ours.ess / pilot.ess), 10_000)) for p, pilot in pilots.items()
-    }
+    needed = {p: min(int(1000 * ours.ess / pilot.ess), 10_000) for p, pilot in pilots.items()}
+    peers = {p: pilots[p] if pilots[p].seconds > HOPELESS else median(p, needed[p]) for p in pilots}
     many = median("many_svi_runs")
     return {
         "reference_s": ours.seconds,
