@@ -163,7 +163,7 @@ def test_fitted_model_params():
 
 
 def test_bayesian_flax_module():
-    from flax import nnx
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may lag behind JAX
     from numpyro.contrib.module import random_nnx_module
 
     x, y = regression_data()

@@ -9,7 +9,7 @@ from ..results.verdicts import Finding
 from .summary import Block, blocks
 
 _WIDTH = 100
-_LABEL_WIDTH = 28
+_LABEL_WIDTH = 30
 
 
 def number(value: float) -> str:

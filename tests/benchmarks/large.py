@@ -3,6 +3,7 @@
 python -m tests.benchmarks.large STUDY [POSTERIORDB]      STUDY: rows, latents or nuts
 """
 
+import subprocess
 import sys
 
 import jax
@@ -183,21 +184,22 @@ JOBS = {
 
 
 def main(study, *arguments):
-    def run(*job):
-        return in_fresh_process("tests.benchmarks.large", *job)
+    def run(*job, timeout=None):
+        return in_fresh_process("tests.benchmarks.large", *job, timeout=timeout)
 
     if study == "job":
         return report(JOBS[arguments[0]](*arguments[1:]))
     if study == "nuts":
-        rows = {
-            name: {
-                **run("audit_with_nuts", arguments[0], name),
-                "numpyro_seconds": run("default_nuts", arguments[0], name)["seconds"],
-            }
-            for name in arguments[1:] or ("radon_all", "irt_2pl", "election88")
-        }
+        rows = {}
+        for name in arguments[1:] or ("radon_all", "irt_2pl", "election88"):
+            rows[name] = ours = run("audit_with_nuts", arguments[0], name)
+            limit = 1.3 * ours["seconds"] + 30  # no need to wait once the peer has clearly lost
+            try:
+                ours["numpyro"] = run("default_nuts", arguments[0], name, timeout=limit)["seconds"]
+            except subprocess.TimeoutExpired:
+                ours["numpyro"] = f"stopped at {limit:.0f}"
     else:
-        sizes = {"rows": (100_000, 1_000_000), "latents": (2_000, 20_000, 200_000)}[study]
+        sizes = {"rows": (100_000, 1_000_000), "latents": (2_000, 20_000)}[study]
         rows = {size: run(study, size) for size in sizes}
     print(pd.DataFrame(rows).T.to_string())
     if study == "rows":

@@ -8,10 +8,10 @@ import time
 from contextlib import contextmanager
 
 
-def in_fresh_process(module, *arguments):
+def in_fresh_process(module, *arguments, timeout=None):
     """Run `python -m module job ...`, and return the dict that it reports."""
     command = [sys.executable, "-m", module, "job", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=timeout)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
