@@ -84,6 +84,8 @@ report = compare(regression, [numpyro.infer.autoguide.AutoNormal], model_args=(x
                  reference="local")["AutoNormal"]
 exact = np.sqrt(np.diag(regression_posterior(x, y)[1]))
 np.testing.assert_allclose(report.variance["posterior_sd"], exact, rtol=0.02)
+theory = klm.theory.mean_field_kl(regression_posterior(x, y)[1])
+np.testing.assert_allclose([report.kl.factorization, report.kl.total], [theory] * 2, atol=0.03)
 target = report.reference._posterior.target
 output = target.gradient_program._program.on_device(np.zeros((target.gradient_program._size, 50)))
 assert len(output[0].sharding.device_set) == 2

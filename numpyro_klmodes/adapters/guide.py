@@ -17,8 +17,9 @@ from numpyro.primitives import Messenger
 
 from . import inputs
 from .guide_setup import parts_of, set_up_copy
-from .handlers import exact_density, is_data, is_latent
+from .handlers import exact_density
 from .model import FlatModel
+from .sites import is_data, is_latent
 
 POINT_MASS = "the guide is a point mass"
 

@@ -17,8 +17,8 @@ from numpyro.infer.initialization import init_to_feasible, init_to_uniform, init
 from numpyro.infer.util import transform_fn
 from numpyro.primitives import Messenger
 
-from .handlers import is_latent
 from .model import FlatModel
+from .sites import is_latent
 
 # All the state of these is in their attributes, none in closures.
 PLAIN_GUIDES = (

@@ -3,7 +3,6 @@
 import importlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,41 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from numpyro import handlers
-from numpyro.distributions import biject_to, constraints
+from numpyro.distributions import biject_to
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
 from numpyro.ops.provenance import eval_provenance
 
 from . import inputs
-from .handlers import (
-    exact_density,
-    fixed_keys,
-    is_data,
-    is_latent,
-    is_partly_masked,
-    plate_dims,
-    prior_or_uniform,
-)
+from .handlers import exact_density, fixed_keys, prior_or_uniform
 from .jaxprs import Cost, cost_of, same_function
+from .sites import Latent, Site, is_data, is_latent, plate_dims
 
 MAX_LATENTS = 500_000
-
-
-@dataclass(frozen=True)
-class Site:
-    shape: tuple[int, ...]
-    dims: tuple[str | None, ...]
-
-
-@dataclass(frozen=True)
-class Latent(Site):
-    free_shape: tuple[int, ...]
-    span: slice  # where the site sits in the flat vector
-    is_real: bool  # otherwise its coordinates are logarithms or logits
-    is_probability: bool
-    is_circular: bool
-    is_partly_masked: bool
 
 
 def _stored_value(fixed: Mapping, site: dict) -> Any:
@@ -137,8 +113,7 @@ class FlatModel:
         return {n: s["value"] for n, s in trace.items() if s["type"] in ("param", "mutable")}
 
     def _add_latent(self, name: str, site: dict) -> None:
-        support, shape = site["fn"].support, jnp.shape(site["value"])
-        if support.is_discrete:
+        if site["fn"].support.is_discrete:
             if not site["fn"].has_enumerate_support:
                 raise ValueError(
                     f"Site {name!r} is discrete and cannot be summed out. If it is data, pass "
@@ -146,21 +121,8 @@ class FlatModel:
                 )
             self.summed_out.append(name)
             return
-        free_shape = biject_to(support).inverse_shape(shape)
-        span = slice(self.dim, self.dim + math.prod(free_shape))
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
-        self.latents[name] = Latent(
-            shape,
-            plate_dims(site),
-            free_shape,
-            span,
-            is_real=support in (constraints.real, constraints.ordered_vector),
-            is_probability=support is constraints.unit_interval,
-            is_circular=support is constraints.circular,
-            is_partly_masked=is_partly_masked(site),
-        )
-        self.dim = span.stop
+        self.latents[name] = Latent.of(site, start=self.dim)
+        self.dim = self.latents[name].span.stop
 
     def _drop_functions_of_summed_out_sites(self) -> None:
         def compute(z: jax.Array, key: jax.Array) -> dict:

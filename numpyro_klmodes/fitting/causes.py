@@ -1,11 +1,12 @@
 """The walk from a guide towards the posterior, and the ELBO that each step gains."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
+from ..posterior.target import Target
 from .draws import (
     Estimate,
     GuideDraws,
@@ -33,8 +34,40 @@ class Walk:
     is_mean_field: bool = False
 
 
-def walk_gaussian(sampler: GuideSampler, rng: np.random.Generator, guide: Gaussian) -> Walk:
-    target, rank = sampler.target, sampler.layout.rank if sampler.layout else None
+class _GaussianTarget(Target):
+    """Stands in for a costly posterior that is known to be this Gaussian."""
+
+    def __init__(self, gaussian: Gaussian) -> None:
+        self.dim, self._gaussian = gaussian.dim, gaussian
+
+    def affordable(self, work: float, least: int, most: int) -> int:
+        return least  # matched draws are exact here
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        return self._gaussian.log_density(z)
+
+    def with_gradients(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.log_density(z), -self._gaussian.whiten(z) @ self._gaussian.inverse_root
+
+
+def walk_to_gaussian(
+    rng: np.random.Generator,
+    guide: Gaussian,
+    rank: int | None,
+    posterior: Gaussian,
+    draws: GuideDraws,
+    log_weights: np.ndarray,
+) -> Walk:
+    """The walk on a Gaussian stand-in, with the ELBO corrected by the real density."""
+    walk, count = walk_gaussian(_GaussianTarget(posterior), rng, guide, rank), len(log_weights)
+    offset = mean_of(log_weights + draws.log_q[:count] - posterior.log_density(draws.z[:count]))
+    first, last = (Estimate(e.value + offset.value, offset.se) for e in (walk.elbo, walk.end_elbo))
+    return replace(walk, elbo=first, end_elbo=last)
+
+
+def walk_gaussian(
+    target: Target, rng: np.random.Generator, guide: Gaussian, rank: int | None
+) -> Walk:
     batches = noise_batches(target, rng)  # shared, so that noise cancels in each gain
     first = elbos = gaussian_elbos(target, guide, batches)
     current, gains, skipped = guide, dict[str, Estimate](), dict[str, str]()

@@ -127,7 +127,7 @@ def write_gaussian(
 
 def log_weights(target: Target, draws: GuideDraws) -> np.ndarray:
     """log p − log q at as many of the draws as the model's cost allows."""
-    count = target.affordable(1e9, 1000, len(draws.z) + 1000)
+    count = target.affordable(1e9, target.affordable(2e10, 200, 1000), len(draws.z) + 1000)
     return target.log_density(draws.z[:count]) - np.nan_to_num(draws.log_q[:count])
 
 

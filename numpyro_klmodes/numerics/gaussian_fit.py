@@ -73,7 +73,8 @@ def fit_gaussian(
     with np.errstate(all="ignore"):
         current = newton = start
         elbo, gradients = evaluate(current)
-        if start.is_dense and len(noise) >= 2 * start.dim:
+        tilted = start.is_dense and np.count_nonzero(start.root) > start.dim
+        if tilted and len(noise) >= 2 * start.dim:
             # SVI's noise can leave a triangular factor nearly singular.
             diagonal = Gaussian(start.loc, start.sd).dense()
             untangled = evaluate(diagonal)
@@ -90,6 +91,9 @@ def fit_gaussian(
             newton, growing, proposals = _jumps(current, gradients, noise, rank, frame)
             if rigid:
                 newton, proposals = frame or current, []
+            slope = newton.pull(gradients.mean(axis=0))
+            if not rigid and slope @ slope / 2 + _distance2(current, proposals[0]) < tolerance / 10:
+                return GaussianFit(current, elbo, True, newton)  # with no further evaluation
             for proposal in proposals:
                 proposed = evaluate(proposal)
                 if proposed[0] > elbo:
@@ -110,6 +114,14 @@ def fit_gaussian(
                 slope = elbo_gradient(current, newton, noise, gradients)[: current.dim]
                 return GaussianFit(current, elbo, bool(np.abs(slope).max() < _STUCK), newton)
     return GaussianFit(current, elbo, False, newton)
+
+
+def _distance2(a: Gaussian, b: Gaussian) -> float:
+    """About the KL between two Gaussians with one mean, if it is small."""
+    if not a.is_dense:
+        return float(np.sum(np.log(b.root / a.root) ** 2))
+    relative = a.inverse_root @ b.root
+    return float(np.sum((relative @ relative.T - np.eye(a.dim)) ** 2) / 4)
 
 
 def _jumps(

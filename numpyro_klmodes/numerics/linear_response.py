@@ -19,17 +19,19 @@ _MAX_ITERATIONS = 150
 def _hessian_product(
     density: Density, optimum: Gaussian, frame: Gaussian, noise: np.ndarray
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Of minus the ELBO, in the mean (whitened by `frame`) and the log scales."""
+    """Of minus the ELBO, in the mean (whitened by `frame`) and the log scales, with each row."""
 
-    def gradient(change: np.ndarray) -> np.ndarray:
-        gaussian = moved(optimum, frame, change)
-        return elbo_gradient(gaussian, frame, noise, density(gaussian.colour(noise))[1])
+    def gradients(changes: np.ndarray) -> np.ndarray:
+        gaussians = [moved(optimum, frame, change) for change in changes]
+        slopes = density(np.concatenate([gaussian.colour(noise) for gaussian in gaussians]))[1]
+        pairs = zip(gaussians, np.split(slopes, len(changes)), strict=True)
+        return np.array([elbo_gradient(gaussian, frame, noise, each) for gaussian, each in pairs])
 
-    at_optimum = gradient(np.zeros(2 * optimum.dim))
+    at_optimum = gradients(np.zeros((1, 2 * optimum.dim)))
 
-    def product(vector: np.ndarray) -> np.ndarray:
-        step = _STEP / max(np.abs(vector).max(), 1e-300)
-        return (at_optimum - gradient(step * vector)) / step
+    def product(vectors: np.ndarray) -> np.ndarray:
+        steps = _STEP / np.abs(vectors).max(axis=1, keepdims=True).clip(1e-300)
+        return (at_optimum - gradients(steps * vectors)) / steps
 
     return product
 
@@ -39,7 +41,7 @@ def full_response(
 ) -> Gaussian | None:
     """The whole covariance; None if `optimum` is not a proper one."""
     product, dim = _hessian_product(density, optimum, frame, noise), optimum.dim
-    hessian = np.array([product(column) for column in np.eye(2 * dim)])
+    hessian = np.vstack([product(pair) for pair in np.split(np.eye(2 * dim), dim)])
     if not np.isfinite(hessian).all() or np.linalg.eigvalsh(hessian + hessian.T)[0] <= 0:
         return None
     covariance = np.linalg.inv((hessian + hessian.T) / 2)[:dim, :dim]
@@ -52,7 +54,7 @@ def response_columns(
     """Covariances of all coordinates with the given ones, by conjugate gradients."""
     dim = optimum.dim
     product = _hessian_product(density, optimum, optimum, noise)
-    hessian = LinearOperator((2 * dim, 2 * dim), product, dtype=float)
+    hessian = LinearOperator((2 * dim, 2 * dim), lambda v: product(v[None])[0], dtype=float)
     columns = np.empty((dim, len(coordinates)))
     for index, coordinate in enumerate(coordinates):
         unit = (np.arange(2 * dim) == coordinate).astype(float)

@@ -62,12 +62,14 @@ class Program:
             lowered = jitted.lower(function.const_types, *function.arguments)
         self._consts = [workshop.place(const, whole) for const in function.large_consts]
         compiler = ThreadPoolExecutor(1)
-        self._compiled = compiler.submit(self._compile, lowered, effort)
+        options = {"xla_backend_optimization_level": effort}
+        options |= _QUICK_CODEGEN if workshop.cost.work < _WORTH_SPREADING else {}
+        self._compiled = compiler.submit(self._compile, lowered, options)
         compiler.shutdown(wait=False)
 
-    def _compile(self, lowered: Any, effort: int) -> Any:
+    def _compile(self, lowered: Any, options: dict) -> Any:
         with jax.enable_x64():
-            return lowered.compile({"xla_backend_optimization_level": effort, **_QUICK_CODEGEN})
+            return lowered.compile(options)
 
     def on_device(self, *args: Any) -> Any:
         with jax.enable_x64():

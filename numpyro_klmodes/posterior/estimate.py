@@ -117,6 +117,10 @@ def _sample_on(sampler: Sampler, budget: Budget, wanted: float, progress_bar: bo
             _fill(sampler, masses.shares * wanted, budget, bar)
             masses = weigh(sampler) if several else masses
             posterior = pool(sampler, masses, budget)
+            # A short run can miss a funnel's neck, so a sign of one asks for full precision.
+            if any(tuning.caution for tuning in sampler.tunings):
+                budget = replace(budget, ess=max(budget.ess, budget.cautious_ess))
+                posterior = replace(posterior, budget=budget)
             shortfall = max(
                 budget.ess / posterior.ess, (masses.share_se.max() / _TARGET_MASS_SE) ** 2
             )

@@ -104,7 +104,13 @@ def _respond(
     noise = matched_noise(rng, target.affordable(1e9 / dim, target.affordable(1e8, 4, 8), 256), dim)
     start = Gaussian(frame.loc, frame.conditional_sd)
     optimum = fit_gaussian(
-        density, start, noise, frame=frame, tolerance=1e-4, max_rounds=20
+        density,
+        start,
+        noise,
+        frame=frame,
+        tolerance=1e-4,
+        max_rounds=target.affordable(2e8, 2, 20),
+        evaluations_per_round=target.affordable(5e8, 4, 25),
     ).gaussian
     failure = "linear response found no proper optimum"
     if frame.is_dense:
@@ -138,7 +144,7 @@ def _checked(
         return mode
     # A little wider, to reach tails that the Gaussian lacks.
     proposal = Gaussian(gaussian.loc, gaussian.root * (1 + 0.3 / np.sqrt(target.dim)))
-    z = proposal.sample(rng, target.affordable(3e9, 600, 20_000))
+    z = proposal.sample(rng, target.affordable(3e9, 400, 20_000))
     assignment = partition.assign(z)
     inside = (assignment.labels == index) & ~assignment.relabelled
     log_weights = np.where(inside, target.log_density(z) - proposal.log_density(z), -np.inf)

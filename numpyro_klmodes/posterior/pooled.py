@@ -24,10 +24,13 @@ class Budget:
     ess: float = TARGET_ESS
     draws: int = MAX_DRAWS
     gradients: int | None = None
+    cautious_ess: float = 0  # the target once NUTS has had to take smaller steps
 
     def for_target(self, target: Target) -> "Budget":
         gradients = self.gradients or target.affordable(1e11, 600_000, 4_000_000)
-        return Budget(self.ess, min(self.draws, _MAX_ELEMENTS // target.dim), gradients)
+        return replace(
+            self, draws=min(self.draws, _MAX_ELEMENTS // target.dim), gradients=gradients
+        )
 
 
 @dataclass(frozen=True)

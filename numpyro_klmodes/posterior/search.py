@@ -71,7 +71,8 @@ class Search:
         self._converge(Gaussian(peak, needle) if slope < _FLAT else Gaussian(start, unit / 10))
 
     def next_round(self, hints: np.ndarray | None = None) -> None:
-        count = self._target.affordable(4e6, self._target.affordable(1e8, 2, 6), 20)
+        work = 1.5e6 if self._smooth else 4e6  # a smoothed climb costs several times more
+        count = self._target.affordable(work, self._target.affordable(1e8, 2, 6), 20)
         for start in () if hints is None else hints[:: 4 if count < 6 else 1]:
             self._follow(start)
         for start in self._starts.usable(count)[0]:
@@ -192,7 +193,8 @@ class Search:
             )
 
         if self._noise is None or (seed.dim > 16 and not seed.is_dense):
-            cheap = fit(seed, self._few_draws, evaluations_per_round=100, max_rounds=10)
+            evaluations = self._target.affordable(3e8, 3, 100)
+            cheap = fit(seed, self._few_draws, evaluations_per_round=evaluations, max_rounds=10)
             if self._noise is None or cheap.ran_away:
                 return cheap
             seed = cheap.gaussian

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..diagnostics.modes import mass_divergence, with_guide_mass
-from ..fitting.causes import Walk, walk_gaussian, walk_other
+from ..fitting.causes import Walk, walk_gaussian, walk_other, walk_to_gaussian
 from ..fitting.draws import Estimate, GuideDraws, mean_of
+from ..numerics.gaussian import Gaussian
 from ..numerics.importance import smoothed_weights
 from ..posterior.pooled import Posterior
 from ..results.report import KL
 from .reference import mode_table
 from .subject import Subject
+
+_COSTLY = 10**6  # work per gradient
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ def explain(
         return Explanation(elbo, khat, KL(), {"kl": "the posterior is improper"})
     log_evidence = Estimate(*posterior.log_evidence())
     if gaussian := sampler.as_gaussian(subject.params, draws):
-        walk = walk_gaussian(sampler, rng, gaussian)
+        rank = sampler.layout.rank if sampler.layout else None
+        if known := _costly_but_gaussian(posterior):
+            walk = walk_to_gaussian(rng, gaussian, rank, known, draws, log_weights)
+        else:
+            walk = walk_gaussian(sampler.target, rng, gaussian, rank)
     else:
         walk = walk_other(
             sampler,
@@ -58,6 +65,14 @@ def explain(
         )
     kl, unavailable = _split(walk, log_evidence, posterior)
     return Explanation(walk.elbo, khat, kl, unavailable, walk.is_mean_field)
+
+
+def _costly_but_gaussian(posterior: Posterior) -> Gaussian | None:
+    """The confirmed local Gaussian, if the model itself is too costly to optimise on."""
+    confirmed = posterior.method == "local" and not posterior.problems and len(posterior.order) == 1
+    if not confirmed or posterior.target.model.cost.work < _COSTLY:
+        return None
+    return posterior.sampler.partition.shapes[posterior.order[0]].gaussian
 
 
 def _split(walk: Walk, log_evidence: Estimate, posterior: Posterior) -> tuple[KL, dict[str, str]]:

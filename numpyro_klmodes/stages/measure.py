@@ -135,7 +135,7 @@ def _without_unsolved(
 
 
 def _differ(before: dict[str, np.ndarray], after: dict[str, np.ndarray]) -> np.ndarray:
-    same = (np.isclose(before[name], after[name], atol=0, equal_nan=True) for name in before)
+    same = (np.isclose(before[name], after[name], 1e-10, 0, equal_nan=True) for name in before)
     return ~np.concatenate([each.all(axis=0).ravel() for each in same])
 
 

@@ -11,12 +11,13 @@ from ..adapters.draws import read_draws
 from ..adapters.model import FlatModel
 from ..posterior.estimate import check_size, estimate_posterior
 from ..posterior.local import local_posterior
-from ..posterior.pooled import Budget, Posterior
+from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from ..posterior.target import Target
 from ..results.reference import Reference
 from .quantities import Quantities, by_chain
 
 _HINTS = 8
+_LARGE, _FIRST_ESS = 100, 1000  # latent dimensions, and the first precision above them
 
 
 def target_for(model: FlatModel, reference: Any) -> Target:
@@ -79,7 +80,9 @@ class ReferenceSource:
         self, rng: np.random.Generator, guide_draws: list[np.ndarray], wanted: np.ndarray
     ) -> Posterior:
         """The guides' draws seed the mode search, so that no mode they cover is missed."""
-        target, budget = self._target, Budget()
+        # A large model starts with fewer draws; the audit asks for more if it is undecided.
+        target = self._target
+        budget = Budget(_FIRST_ESS, cautious_ess=TARGET_ESS) if target.dim > _LARGE else Budget()
         hints = [spaced(z, max(_HINTS // len(guide_draws), 2)) for z in guide_draws]
         options = {"fold": self._fold, "progress_bar": self._progress_bar}
         if stored := self._stored:

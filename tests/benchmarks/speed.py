@@ -27,6 +27,7 @@ from .processes import in_fresh_process, report, timed
 
 KEY = jax.random.key(0)
 SLOW = 10  # seconds; a peer that takes longer is run once
+MANY_RUNS_ON = ("eight_schools", "kidiq", "diamonds")  # 32 runs of SVI take a minute each time
 HOPELESS = 60  # and if 1,000 draws take this long, its ratio is left as a lower bound
 
 
@@ -166,7 +167,8 @@ def measure(options, name):
     # Capped, since a peer with a stuck chain would never catch up.
     needed = {p: min(int(1000 * ours.ess / pilot.ess), 10_000) for p, pilot in pilots.items()}
     peers = {p: pilots[p] if pilots[p].seconds > HOPELESS else median(p, needed[p]) for p in pilots}
-    many = median("many_svi_runs")
+    skipped = pd.Series({"seconds": np.nan, "elbo": np.nan})
+    many = median("many_svi_runs") if name in MANY_RUNS_ON else skipped
     return {
         "reference_s": ours.seconds,
         "audit_s": whole.seconds,
@@ -211,7 +213,9 @@ def main():
             file=sys.stderr,
         )
     table = pd.DataFrame(rows).T
-    table.loc["geometric mean"] = table.filter(regex="^x_|_s$").apply(stats.gmean)
+    table.loc["geometric mean"] = table.filter(regex="^x_|_s$").apply(
+        stats.gmean, nan_policy="omit"
+    )
     print(table.round(2).to_string())
     return print({m: round(import_seconds(m), 2) for m in ("numpyro_klmodes", "numpyro, arviz")})
 
