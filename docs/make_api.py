@@ -36,7 +36,11 @@ def entry(name, item):
     if inspect.isclass(item) and not is_called:
         members = {n: m for n, m in vars(item).items() if not n.startswith("_")}
         described = {n: m for n, m in members.items() if hasattr(m, "__get__") and m.__doc__}
-        lines += [f"\n.{n}\n    {inspect.getdoc(m)}" for n, m in described.items() if not isinstance(item, enum.EnumType)]
+        lines += [
+            f"\n.{n}\n    {inspect.getdoc(m)}"
+            for n, m in described.items()
+            if not isinstance(item, enum.EnumType)
+        ]
     return f"\n## `{name}`\n\n```text\n" + "\n".join(lines) + "\n```\n"
 
 

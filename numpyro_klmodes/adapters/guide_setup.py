@@ -92,8 +92,8 @@ def _set_up_in_one_program(guide: Any, model: FlatModel) -> None:
     guide._init_locs = {name: zeros(loc) for name, loc in guide._init_locs.items()}
     if isinstance(guide, autoguide.AutoContinuous):
         use_model_order(guide)
-    postprocess: Any = guide._postprocess_fn.fn
-    if getattr(postprocess, "func", None) is transform_fn:
+    postprocess = guide._postprocess_fn.fn
+    if isinstance(postprocess, partial) and postprocess.func == transform_fn:
         transforms = {n: biject_to(s["fn"].support) for n, s in trace.items() if is_latent(s)}
         postprocess = partial(transform_fn, transforms)
     guide._postprocess_fn = handlers.seed(postprocess, 0)

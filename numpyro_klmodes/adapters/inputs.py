@@ -74,6 +74,7 @@ def snapshot(tree: Any) -> Any:
 
 
 def same_values(first: Any, second: Any) -> bool:
+    layout: Any
     (ours, layout), (theirs, other_layout) = (jax.tree.flatten(tree) for tree in (first, second))
     return layout == other_layout and all(
         a is b or np.array_equal(a, b, equal_nan=is_float(a) and is_float(b))

@@ -26,7 +26,7 @@ from .quantities import Quantities, by_chain
 from .reference import ReferenceSource, as_reference
 from .subject import Subject
 
-_MIN_GUIDE_DRAWS = 10_000
+_GUIDE_DRAWS_PER_ESS = 2.5
 _MAX_ROUNDS = 4
 
 
@@ -74,7 +74,10 @@ class Auditor:
 
     @property
     def guide_draw_count(self) -> int:
-        count = max(len(self.posterior.z), min(_MIN_GUIDE_DRAWS, self.posterior.budget.draws))
+        budget = self.posterior.budget
+        count = max(
+            len(self.posterior.z), min(int(_GUIDE_DRAWS_PER_ESS * budget.ess), budget.draws)
+        )
         return count // NUM_CHAINS * NUM_CHAINS
 
     def measure(self, draws: GuideDraws, weights: np.ndarray) -> Measurement:
