@@ -97,7 +97,7 @@ def mode_axes(guide: Side, reference: Side) -> pd.DataFrame:
         *(m for m in np.argsort(-guide_shares)[:4] if m in known and guide_shares[m]),
     }
     tables = []
-    for first, second in itertools.combinations(sorted(main), 2):
+    for first, second in itertools.combinations(sorted(map(int, main)), 2):
         a, b = reference.in_mode(first).z, reference.in_mode(second).z
         axis = _discriminant(a, b)
         on_a, on_b = a @ axis, b @ axis
