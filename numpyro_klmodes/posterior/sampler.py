@@ -175,7 +175,8 @@ class Sampler:
                 return True
         z = self.draws_in(mode)[0]
         some = np.vstack([z[np.argsort(-frame.distance2(z))[:64]], z[:: max(len(z) // 192, 1)]])
-        nearby = some + frame.stretch(np.random.default_rng(0).standard_normal(some.shape))
+        noise = np.asarray(np.random.default_rng(0).standard_normal(some.shape))
+        nearby = some + frame.stretch(noise)
         return bool(np.mean(self.target.log_density(nearby) == -np.inf) > 0.01)
 
     def reshape_partition(self, log_masses: np.ndarray) -> None:
