@@ -6,6 +6,7 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
+from .numerics.threads import with_serial_blas
 from .results.fit import Fit
 from .results.report import Report
 from .results.verdicts import Tolerances
@@ -14,6 +15,7 @@ from .stages.reference import target_for
 from .stages.subject import Subject, without_shared_scale
 
 
+@with_serial_blas
 def audit(
     rng_key: Any,
     model: Callable,

@@ -7,6 +7,7 @@ from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
+from .numerics.threads import with_serial_blas
 from .results.comparison import Comparison
 from .results.verdicts import Tolerances
 from .stages.auditor import Auditor, Options
@@ -14,6 +15,7 @@ from .stages.entries import as_comparison, fitted, named_entries, shared_model_p
 from .stages.reference import target_for
 
 
+@with_serial_blas
 def compare(
     rng_key: Any,
     model: Callable,

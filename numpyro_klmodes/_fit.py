@@ -7,11 +7,13 @@ from numpyro.infer.autoguide import AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
+from .numerics.threads import with_serial_blas
 from .posterior.target import Target
 from .results.fit import Fit
 from .stages.fits import check_fit_options, fit_guide
 
 
+@with_serial_blas
 def fit(
     rng_key: Any,
     model: Callable,

@@ -6,14 +6,16 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import check_count, generator_from
 from .adapters.model import FlatModel
-from .posterior.estimate import estimate_posterior
+from .numerics.threads import with_serial_blas
+from .posterior.estimate import estimate_posterior, start_compiling
 from .posterior.pooled import MAX_DRAWS, TARGET_ESS, Budget
 from .posterior.target import Target
 from .results.reference import Reference
 from .stages.quantities import Quantities
-from .stages.reference import as_reference, start_compiling
+from .stages.reference import as_reference
 
 
+@with_serial_blas
 def nuts_reference(
     rng_key: Any,
     model: Callable,

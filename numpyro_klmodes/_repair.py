@@ -7,6 +7,7 @@ from .adapters.inputs import generator_from
 from .fitting.draws import Estimate
 from .fitting.ladder import ladder
 from .fitting.solutions import Solution
+from .numerics.threads import with_serial_blas
 from .posterior.estimate import redraw
 from .results.fit import Fit
 from .results.report import Report
@@ -23,6 +24,7 @@ _NOTHING_PASSED = Finding(
 )
 
 
+@with_serial_blas
 def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
     """Find the simplest guide that passes the audit, reusing the report's reference.
 

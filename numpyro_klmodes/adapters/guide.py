@@ -106,6 +106,10 @@ class FlatGuide:
     def initial_params(self) -> dict[str, Any]:
         return self._initial()
 
+    @property
+    def is_hand_written(self) -> bool:
+        return not all(isinstance(part, autoguide.AutoGuide) for part in parts_of(self.guide))
+
     def _read_sites(self, params: Mapping) -> dict[str, Any]:
         def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
             initial = site["args"][0] if site["type"] == "param" and site["args"] else None

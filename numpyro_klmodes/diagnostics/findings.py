@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ..numerics.gaussian import DENSE_LIMIT
 from ..results.report import KL
 from ..results.verdicts import Finding, Verdict, with_error
 from .modes import captured_mode
@@ -72,13 +73,14 @@ def _remedy(evidence: Evidence) -> str:
     if _straddled(evidence) is not None or lost_between > 0.5:
         return _REMEDIES["modes"]
     causes = {name: value for name, value in evidence.kl.causes.items() if name in _REMEDIES}
-    if evidence.divergence != "reverse":
+    if evidence.divergence != "reverse" or ("shape" not in causes and not _unconverged(evidence)):
         causes.pop("optimization", None)
-    if not causes or (
-        "optimization" not in causes and max(causes, key=causes.__getitem__) == "shape"
-    ):
+    largest = max(causes, key=causes.__getitem__, default="")
+    if causes.get(largest, 0) <= 0 or (largest == "shape" and "optimization" not in causes):
         return "klm.repair looks for the simplest guide that passes."
-    return _REMEDIES[max(causes, key=causes.__getitem__)]
+    if largest == "factorization" and evidence.dim > DENSE_LIMIT:
+        return _REMEDIES[largest].replace("Auto", "AutoLowRank")
+    return _REMEDIES[largest]
 
 
 def _failed(evidence: Evidence, name: str) -> np.ndarray:
@@ -132,15 +134,19 @@ def _missed_modes(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _convergence(evidence: Evidence) -> Iterator[Finding]:
+def _unconverged(evidence: Evidence) -> bool:
     kl, gain = evidence.kl, evidence.kl.optimization
     if gain is None or evidence.divergence != "reverse":
-        return
-    noticeable = min(0.1 * (kl.total or 0), 0.5 + 0.02 * evidence.dim)
-    error = (kl.errors or {})["optimization"]
-    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and gain > max(
-        0.015 + 3 * error, noticeable
-    ):
+        return False
+    # Where the total is unknown, it is at least the sum of the known causes.
+    total = kl.total or max(sum(kl.causes.values()), 0.003 * evidence.dim)
+    noticeable = min(0.1 * total, 0.5 + 0.02 * evidence.dim)
+    return gain > max(0.015 + 3 * (kl.errors or {})["optimization"], noticeable)
+
+
+def _convergence(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and _unconverged(evidence):
+        gain = evidence.kl.optimization
         yield Finding(
             "not_converged",
             f"SVI stopped {gain:,.2f} nats of ELBO short of this guide's own optimum. "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..numerics.curvature import gain_left
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
 from ..posterior.target import Target
 from .draws import (
@@ -22,6 +23,7 @@ from .svi import ManyStarts, elbo_loss, stacked
 _END_DRAWS = 8000
 _RETRAINING_STEPS = 6000
 _WORTH_SPLITTING = 0.03  # nats
+_LEFT_OVER = 0.15  # of the factorization, as a share or in nats, that low rank may leave out
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,12 @@ def walk_gaussian(
     first = elbos = gaussian_elbos(target, guide, batches)
     current, gains, skipped = guide, dict[str, Estimate](), dict[str, str]()
     for step in ("optimization", "factorization"):
-        if step == "factorization" and target.dim > DENSE_LIMIT:
-            skipped[step] = f"a full covariance is not built above {DENSE_LIMIT} dimensions"
-            continue
         is_full = current.is_dense and rank is None
         if step == "factorization" and (is_full or target.dim == 1):
             gains[step] = Estimate(0.0, 0.0)
             continue
         if step == "factorization":
-            current, rank = current.dense(), None
+            current, rank = current.correlated(), None
         better = converge(target, rng, current, rank).gaussian
         after = gaussian_elbos(target, better, batches)
         gains[step] = mean_of(after - elbos)
@@ -88,8 +87,18 @@ def walk_gaussian(
             current, elbos = better, after
         else:  # already there, as far as these draws can tell
             gains[step] = Estimate(0.0, gains[step].se)
+    if current.is_low_rank:
+        found = gains["factorization"]
+        left = gain_left(target.with_gradients, current, rng)
+        gains["factorization"] = Estimate(found.value, float(np.hypot(found.se, left)))
+        if not left < max(_LEFT_OVER * found.value, _LEFT_OVER):
+            del gains["factorization"]
+            skipped["factorization"] = skipped["shape"] = (
+                f"low-rank correlations explain {found.value:,.2f} nats; the others need a full "
+                f"covariance, which is not built above {DENSE_LIMIT} dimensions"
+            )
     end = current.sample(rng, min(_END_DRAWS, 2**22 // target.dim))
-    return Walk(mean_of(first), mean_of(elbos), end, gains, skipped, not guide.is_dense)
+    return Walk(mean_of(first), mean_of(elbos), end, gains, skipped, guide.is_diagonal)
 
 
 def walk_other(

@@ -11,8 +11,8 @@ import numpy as np
 from ..adapters.guide import Draw, FlatGuide
 from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
+from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.low_rank import low_rank, low_rank_factors
-from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
 from ..posterior.starts import Starts
 from ..posterior.target import Target
 
@@ -49,7 +49,7 @@ class GuideSampler:
         self.flat, self.target = flat, target
 
         def draw(key: jax.Array, params: Mapping) -> Draw:
-            return flat.draw(as_key(key), params)
+            return flat.draw(as_key(key, for_any_sampler=flat.is_hand_written), params)
 
         params = flat.traced_params(example_params)
         self._program = target.rows(draw, EXAMPLE_KEY, params, max_batch=512, effort=0)
@@ -64,7 +64,7 @@ class GuideSampler:
     @cached_property
     def layout(self) -> GaussianLayout | None:
         layout = GaussianLayout.of(self.flat)
-        too_large = layout and layout.family != "diagonal" and self.target.dim > DENSE_LIMIT
+        too_large = layout and layout.family == "full" and self.target.dim > DENSE_LIMIT
         return None if too_large else layout
 
     def shares_coordinates(self, rng: np.random.Generator) -> bool:
@@ -120,7 +120,7 @@ def write_gaussian(
     if layout.family == "diagonal":
         return layout.write(gaussian.loc, gaussian.sd)
     if layout.rank:
-        factors = low_rank_factors(gaussian.dense(), layout.rank, forward=forward)
+        factors = low_rank_factors(gaussian, layout.rank, forward=forward)
         return layout.write(gaussian.loc, *factors)
     return layout.write(gaussian.loc, gaussian.dense().root)
 

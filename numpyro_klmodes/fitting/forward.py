@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..numerics.gaussian import DENSE_LIMIT
 from ..numerics.mixture import Mixture, fit_mixture, moments_of, single
-from ..posterior.estimate import check_size, estimate_posterior
+from ..posterior.estimate import estimate_posterior, start_compiling
 from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from .draws import write_gaussian
 from .mixture_guide import AutoGaussianMixture, mixture_params
@@ -21,7 +22,7 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     target, guide = fitter.target, fitter.flat.guide
     if fitter.flat.no_density:
         raise ValueError(f"divergence='forward' needs a density, but {fitter.flat.no_density}.")
-    check_size(target)
+    start_compiling(target)
     # The fit is as good as the reference's moments, so cheap models get more draws.
     budget = Budget(ess=target.affordable(6e8, TARGET_ESS, 60_000), draws=200_000)
     posterior = estimate_posterior(
@@ -31,7 +32,9 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     if isinstance(guide, AutoGaussianMixture):
         mixture = mixture_of(posterior, guide.num_components, dense=guide.covariance != "diagonal")
         return fitter.solution_at(mixture_params(guide, mixture), sound)
-    if (layout := fitter.sampler.layout) and fitter.sampler.shares_coordinates(fitter.rng):
+    layout = fitter.sampler.layout
+    has_moments = layout and (layout.family == "diagonal" or target.dim <= DENSE_LIMIT)
+    if layout and has_moments and fitter.sampler.shares_coordinates(fitter.rng):
         moments = moments_of(posterior.z, dense=layout.family != "diagonal")
         return fitter.solution_at(write_gaussian(layout, moments, forward=True), sound)
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpyro.infer import autoguide
 
 from ..adapters.layouts import GaussianLayout
-from ..numerics.gaussian import DENSE_LIMIT, Gaussian
-from ..numerics.low_rank import low_rank, low_rank_factors
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian, refit
+from ..numerics.low_rank import nearest_low_rank
 from ..numerics.mixture import Mixture, single
 from ..posterior.pooled import Posterior
 from ..posterior.target import Target
@@ -52,6 +52,21 @@ class Rung:
         return sampler_of(guide), mixture_params(guide, self.mixture)
 
 
+def _wide_axes(gaussian: Gaussian) -> int:
+    """NumPyro's low-rank family can only widen a diagonal Gaussian."""
+    return max(int(np.count_nonzero(gaussian.correlated().root.factors > 1)), 1)
+
+
+def _ranks(best: Gaussian, own: GaussianLayout | None) -> list[int]:
+    """Those of the low-rank guides worth trying: the user's own first."""
+    if not best.is_dense:
+        needed = _wide_axes(best)
+        return sorted({own.rank, max(own.rank, needed)}) if own and own.rank else [needed]
+    if own and own.family != "diagonal":
+        return [own.rank] if own.rank else []
+    return [round(best.dim**0.5)] if best.dim >= _LOW_RANK_FROM else []
+
+
 def ladder(
     posterior: Posterior, rng: np.random.Generator, own: GaussianLayout | None
 ) -> Iterator[Rung]:
@@ -62,24 +77,34 @@ def ladder(
     optima = [converge(target, rng, shape).gaussian for shape in shapes]
     if shares[0] > 1 - _MINOR_MASS:
         best = optima[0]
-        if own is None or own.family == "diagonal" or not dense:
+        if own is None or own.family == "diagonal":
             kind = type(own.guide) if own and own.family == "diagonal" else autoguide.AutoNormal
             fit = converge(target, rng, Gaussian(best.loc, best.conditional_sd))
             yield Rung(single(fit.gaussian), "reverse", kind)
-        rank = own.rank if own and own.rank else round(dim**0.5) if dim >= _LOW_RANK_FROM else None
-        if dense and rank and not (own and own.family == "full"):
-            start = low_rank(best.loc, *low_rank_factors(best, rank))
-            fit = converge(target, rng, start, rank)
-            yield Rung(
-                single(fit.gaussian), "reverse", autoguide.AutoLowRankMultivariateNormal, rank
-            )
+        for each in _ranks(best, own):
+            nearest = nearest_low_rank(best, each)
+            nearest = converge(target, rng, nearest, each).gaussian if dense else nearest
+            yield Rung(single(nearest), "reverse", autoguide.AutoLowRankMultivariateNormal, each)
         if dense and (dim > 1 or (own and own.family == "full")):
             yield Rung(single(best), "reverse", autoguide.AutoMultivariateNormal)
+    rank = None if dense else max(map(_wide_axes, optima))
     if len(shares) > 1:
-        yield Rung(Mixture(shares, tuple(optima)), "reverse")
+        yield _rung(shares, optima, rank, "reverse")
     # Fits to the draws keep the variance that the ELBO gives up on a skewed mode.
+    if rank:
+        draws = (posterior.sampler.draws_in(mode)[0] for mode in posterior.order)
+        refits = [refit(each, z, len(z) / 3) for each, z in zip(optima, draws, strict=True)]
+        yield _rung(shares, refits, rank, "forward")
     kind = autoguide.AutoMultivariateNormal if dense else autoguide.AutoNormal
     most = min(len(posterior.z) // (_DRAWS_PER_DIMENSION * dim), _MAX_COMPONENTS)
     for count in (len(shares) * each for each in (1, 2, 4, 8, 16)):
         if count <= max(most, len(shares)):
             yield Rung(mixture_of(posterior, count), "forward", kind if count == 1 else None)
+
+
+def _rung(shares: np.ndarray, parts: list[Gaussian], rank: int | None, divergence: str) -> Rung:
+    """A Gaussian for each mode, cut down to `rank` if one is given."""
+    if rank:
+        parts = [nearest_low_rank(part, rank, forward=divergence == "forward") for part in parts]
+    kind = autoguide.AutoLowRankMultivariateNormal if rank and len(parts) == 1 else None
+    return Rung(Mixture(shares, tuple(parts)), divergence, kind, rank)

@@ -207,7 +207,7 @@ def mixture_params(guide: AutoGaussianMixture, mixture: Mixture) -> dict[str, np
     elif guide.covariance == "diagonal":
         params["scales"] = np.array([component.sd for component in components])
     else:
-        factors = [low_rank_factors(c.dense(), guide.rank or 1, forward=True) for c in components]
+        factors = [low_rank_factors(c, guide.rank or 1, forward=True) for c in components]
         params["scales"], params["cov_factors"] = map(np.array, zip(*factors, strict=True))
     if len(components) > 1:
         params["weights"] = mixture.weights / mixture.weights.sum()

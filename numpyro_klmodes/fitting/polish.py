@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..numerics.curvature import fit_low_rank, without_cross_terms
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
 from ..numerics.gaussian_fit import GaussianFit, fit_gaussian
+from ..numerics.low_rank import nearest_low_rank
 from ..numerics.progress import progress
 from ..posterior.symmetry import Symmetry
 from ..posterior.target import Target
@@ -22,22 +24,24 @@ def converge(
     max_rounds: int = 40,
 ) -> GaussianFit:
     """The nearest optimum: first on few draws, then on enough to pin it down."""
-    dim = target.dim
+    dim, density = target.dim, target.with_gradients
     least = 2 * dim + 16 if dim <= DENSE_LIMIT else 16
-    most = max(least, min(4096, 2**21 // dim))
+    most = max(least, min(4096, 2**19 // dim))
     rough, fine = (
         target.affordable(3e5, least, max(least, 256)),
-        target.affordable(2e7, max(least, 64), most),
+        target.affordable(2e7, max(least, 64), max(most, 64)),
     )
+    if start.is_low_rank:
+        return _converge_low_rank(target, rng, start, rank, (rough, fine))
     stages = [(rough, 1e-3 * dim, 25)] * (rough < fine / 2)
-    if dim > 16 and not start.is_dense:
+    if dim > 16 and start.is_diagonal:
         stages.insert(0, (8, 0.1, 50))
     for count, tolerance, evaluations in [
         *stages,
         (fine, 2e-5 * dim, target.affordable(5e8 / fine, 8, 25)),
     ]:
         fit = fit_gaussian(
-            target.with_gradients,
+            density,
             start,
             matched_noise(rng, count, dim),
             rank=rank,
@@ -49,7 +53,38 @@ def converge(
         if fit.elbo == -np.inf or fit.ran_away:
             break
         start = fit.gaussian
+        if count == 8 and dim > DENSE_LIMIT:
+            frame = _converge_low_rank(target, rng, start, None, (8,)).gaussian
+            density = without_cross_terms(density, frame)
+            start = Gaussian(frame.loc, frame.conditional_sd)
     return fit
+
+
+def _converge_low_rank(
+    target: Target,
+    rng: np.random.Generator,
+    start: Gaussian,
+    rank: int | None,
+    draw_counts: tuple[int, ...],
+) -> GaussianFit:
+    for count in draw_counts:
+        noise = matched_noise(rng, count, target.dim)
+        fit = fit_low_rank(
+            target.with_gradients,
+            start,
+            noise,
+            rng,
+            products=target.hessian_products,
+            tolerance=2e-5 * target.dim,
+            evaluations=target.affordable(2e8 / count, 4, 25),
+        )
+        start = fit.gaussian
+    if rank is None or fit.elbo == -np.inf or fit.ran_away:
+        return fit
+    nearest = nearest_low_rank(start, rank)
+    return fit_gaussian(
+        target.with_gradients, nearest, noise, frame=start, rigid=True, tolerance=1e-3, max_rounds=2
+    )
 
 
 @dataclass

@@ -12,7 +12,7 @@ from numpyro import optim
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 
 from ..adapters.guide import FlatGuide
-from ..numerics.programs import EXAMPLE_KEY, as_key, random_keys
+from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.progress import progress
 from ..posterior.target import Target
 
@@ -75,7 +75,8 @@ class ManyStarts:
             params, step_size, key, point = row
             loss = make_loss(point)
             svi = SVI(target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
-            first = svi.init(as_key(key), *args, init_params=params, **kwargs)
+            key = as_key(key, for_any_sampler=flat.is_hand_written)
+            first = svi.init(key, *args, init_params=params, **kwargs)
             origin, unravel = ravel_pytree(svi.optim.get_params(first.optim_state))
 
             def step(carry: tuple, _: None) -> tuple:

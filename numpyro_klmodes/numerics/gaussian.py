@@ -1,69 +1,109 @@
 """A Gaussian as a change of coordinates, and estimates of one from draws."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import special
 from scipy.stats import qmc
+
+from .low_rank_root import LowRankRoot
 
 DENSE_LIMIT = 500  # above this dimension nothing builds a square matrix
 
 
 @dataclass(frozen=True, eq=False)
 class Gaussian:
-    """`root` is a vector of sds, or a matrix with `root @ root.T` the covariance."""
+    """`root` is a vector of sds, or a matrix or `LowRankRoot` with `root @ root.T` the covariance.
+
+    In each case `root * factors` scales the whitened coordinates.
+    """
 
     loc: np.ndarray
-    root: np.ndarray
+    root: Any
 
     @property
     def dim(self) -> int:
         return self.loc.size
 
     @property
+    def is_diagonal(self) -> bool:
+        return self.root.ndim == 1
+
+    @property
+    def is_low_rank(self) -> bool:
+        return isinstance(self.root, LowRankRoot)
+
+    @property
     def is_dense(self) -> bool:
-        return self.root.ndim == 2
+        return not (self.is_diagonal or self.is_low_rank)
 
     @cached_property
     def sd(self) -> np.ndarray:
-        return np.linalg.norm(self.root, axis=1) if self.is_dense else self.root
+        if self.is_dense:
+            return np.linalg.norm(self.root, axis=1)
+        return self.root if self.is_diagonal else self.root.row_norms()
+
+    @property
+    def bulk_sd(self) -> np.ndarray:
+        """The sds without the low-rank part."""
+        return self.root.left * self.root.right if self.is_low_rank else self.sd
 
     @cached_property
-    def inverse_root(self) -> np.ndarray:
-        if not self.is_dense:
-            return 1 / self.root
-        return np.linalg.inv(self.root / self.sd[:, None]) / self.sd
+    def inverse_root(self) -> Any:
+        if self.is_dense:
+            return np.linalg.inv(self.root / self.sd[:, None]) / self.sd
+        return 1 / self.root if self.is_diagonal else self.root.inverse()
 
     @property
     def conditional_sd(self) -> np.ndarray:
-        return 1 / np.linalg.norm(self.inverse_root, axis=0) if self.is_dense else self.root
+        if self.is_diagonal:
+            return self.root
+        return 1 / Gaussian(self.loc, self.inverse_root.T).sd
 
     @cached_property
     def log_det(self) -> float:
         """Log determinant of `root`."""
-        return float(np.linalg.slogdet(self.root)[1] if self.is_dense else np.log(self.root).sum())
+        if self.is_dense:
+            return float(np.linalg.slogdet(self.root)[1])
+        return float(np.log(self.root).sum()) if self.is_diagonal else self.root.log_det()
 
     @property
     def entropy(self) -> float:
         return self.log_det + 0.5 * self.dim * np.log(2 * np.pi * np.e)
 
     def dense(self) -> "Gaussian":
-        return self if self.is_dense else Gaussian(self.loc, np.diag(self.root))
+        return self if self.is_dense else Gaussian(self.loc, self.pull(np.eye(self.dim)))
+
+    def correlated(self) -> "Gaussian":
+        """The same Gaussian, in the richest form that its size allows."""
+        if self.dim <= DENSE_LIMIT:
+            return self.dense()
+        return Gaussian(self.loc, LowRankRoot.diagonal(self.root)) if self.is_diagonal else self
 
     def stretch(self, white: np.ndarray) -> np.ndarray:
-        return white @ self.root.T if self.is_dense else white * self.root
+        return white * self.root if self.is_diagonal else white @ self.root.T
 
     def colour(self, white: np.ndarray) -> np.ndarray:
         return self.loc + self.stretch(white)
 
     def whiten(self, z: np.ndarray) -> np.ndarray:
         centred = z - self.loc
-        return centred @ self.inverse_root.T if self.is_dense else centred * self.inverse_root
+        return centred * self.inverse_root if self.is_diagonal else centred @ self.inverse_root.T
 
     def pull(self, gradient: np.ndarray) -> np.ndarray:
         """A gradient in whitened coordinates."""
-        return gradient @ self.root if self.is_dense else gradient * self.root
+        return gradient * self.root if self.is_diagonal else gradient @ self.root
+
+    def log_stretches(self, other: "Gaussian") -> np.ndarray:
+        """Logs of the factors that turn this Gaussian into `other`, a rescaling of it."""
+        ours, theirs = self.root, other.root
+        if self.is_dense:
+            return np.log(np.linalg.svd(self.inverse_root @ theirs, compute_uv=False))
+        if self.is_low_rank:
+            ours, theirs = (np.append(root.right, root.factors) for root in (ours, theirs))
+        return np.log(theirs / ours)
 
     def distance2(self, z: np.ndarray) -> np.ndarray:
         white = self.whiten(z)
@@ -78,7 +118,7 @@ class Gaussian:
             axes, ratios, _ = np.linalg.svd(self.inverse_root @ other.root)
             root = self.root @ axes
         else:
-            root, ratios = self.root, other.root / self.root
+            root, ratios = self.root, other.bulk_sd / self.bulk_sd
         return [Gaussian(self.loc + t * (other.loc - self.loc), root * ratios**t) for t in shares]
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -120,15 +160,20 @@ def refit(frame: Gaussian, z: np.ndarray, ess: float) -> Gaussian:
     centre = np.median(white, axis=0)
     white = tame_outliers(white - centre)
     centre, white = centre + white.mean(axis=0), white - white.mean(axis=0)
+    loc, root = frame.colour(_shrunk(centre, np.mean(white**2) / ess)), frame.root
+    if frame.is_low_rank and len(root.axes):
+        along = white @ root.axes.T
+        growth = np.exp(_shrunk(np.log(np.maximum(along.std(axis=0), 1e-3)), 0.5 / ess))
+        white += along * (1 / growth - 1) @ root.axes
+        root = replace(root, factors=root.factors * growth)
     sd = np.maximum(white.std(axis=0), 1e-3)
-    loc = frame.colour(_shrunk(centre, np.mean(sd**2) / ess))
     scale = np.exp(_shrunk(np.log(sd), 0.5 / ess))
     if not frame.is_dense:
-        return Gaussian(loc, frame.root * scale)
+        return Gaussian(loc, root * scale)
     correlation = (white / sd).T @ (white / sd) / len(z)
     np.fill_diagonal(correlation, 0)
     values, vectors = np.linalg.eigh(np.eye(frame.dim) + _shrunk(correlation, 1 / ess))
-    return Gaussian(loc, frame.root * scale @ (vectors * np.sqrt(values.clip(1e-6))) @ vectors.T)
+    return Gaussian(loc, root * scale @ (vectors * np.sqrt(values.clip(1e-6))) @ vectors.T)
 
 
 def _shrunk(estimates: np.ndarray, noise_variance: float) -> np.ndarray:

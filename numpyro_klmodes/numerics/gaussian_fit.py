@@ -11,7 +11,7 @@ import numpy as np
 
 from .climb import climb
 from .gaussian import DENSE_LIMIT, Gaussian
-from .low_rank import low_rank, low_rank_factors
+from .low_rank import nearest_low_rank
 
 Density = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # rows -> log p, gradients
 
@@ -119,7 +119,7 @@ def fit_gaussian(
 def _distance2(a: Gaussian, b: Gaussian) -> float:
     """About the KL between two Gaussians with one mean, if it is small."""
     if not a.is_dense:
-        return float(np.sum(np.log(b.root / a.root) ** 2))
+        return float(np.sum(a.log_stretches(b) ** 2))
     relative = a.inverse_root @ b.root
     return float(np.sum((relative @ relative.T - np.eye(a.dim)) ** 2) / 4)
 
@@ -152,7 +152,7 @@ def _jumps(
             return Gaussian(current.loc, current.root * growth**power)
         root = current.root * growth**power @ (vectors * stretch**power) @ vectors.T
         dense = Gaussian(current.loc, root)
-        return dense if rank is None else low_rank(current.loc, *low_rank_factors(dense, rank))
+        return dense if rank is None else nearest_low_rank(dense, rank)
 
     return newton, growth.max() > _MAX_GROWTH / 2, [rescaled(power) for power in (1, 0.5, 0.15)]
 

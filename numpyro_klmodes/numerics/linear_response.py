@@ -49,17 +49,20 @@ def full_response(
 
 
 def response_columns(
-    density: Density, optimum: Gaussian, noise: np.ndarray, coordinates: np.ndarray
+    density: Density, optimum: Gaussian, frame: Gaussian, noise: np.ndarray, coordinates: np.ndarray
 ) -> np.ndarray | None:
-    """Covariances of all coordinates with the given ones, by conjugate gradients."""
+    """For a tilt along each coordinate, how all means and then all log scales move.
+
+    The means' part is a row of the covariance. Each takes one solve by conjugate gradients.
+    """
     dim = optimum.dim
-    product = _hessian_product(density, optimum, optimum, noise)
+    product = _hessian_product(density, optimum, frame, noise)
     hessian = LinearOperator((2 * dim, 2 * dim), lambda v: product(v[None])[0], dtype=float)
-    columns = np.empty((dim, len(coordinates)))
-    for index, coordinate in enumerate(coordinates):
-        unit = (np.arange(2 * dim) == coordinate).astype(float)
-        solution, failed = cg(hessian, unit, rtol=2e-3, maxiter=_MAX_ITERATIONS)
-        if failed or not solution[coordinate] > 0:
+    responses = np.empty((len(coordinates), 2 * dim))
+    for response, coordinate in zip(responses, coordinates, strict=True):
+        tilt = np.append(frame.pull(1.0 * (np.arange(dim) == coordinate)), np.zeros(dim))
+        response[:], failed = cg(hessian, tilt, rtol=2e-3, maxiter=_MAX_ITERATIONS)
+        response[:dim] = frame.stretch(response[:dim])
+        if failed or not response[coordinate] > 0:
             return None
-        columns[:, index] = solution[:dim] * optimum.sd * optimum.sd[coordinate]
-    return columns
+    return responses

@@ -12,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..adapters.jaxprs import Cost, factorises_in_batches
 from ..adapters.precision import WideFunction
 
-EXAMPLE_KEY = np.zeros(2, np.uint32)
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
 _MAX_ELEMENTS = 2**24  # and the most it may take where batching saves passes over the data
 _CALL_WORK = 8_000
@@ -131,12 +130,3 @@ def _batch_size(cost: Cost, most: int) -> int:
     if cost.work > 40 * cost.peak:  # mostly matrix products
         size = max(size, min(8, _MAX_ELEMENTS // cost.peak))
     return most if size >= most else 2 ** int(np.log2(max(size, 1)))
-
-
-def random_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Raw key data, which costs no compilation to make. Open it with `as_key`."""
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-
-
-def as_key(data: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -24,12 +24,25 @@ _DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
 _LONG_RUN = 600.0  # seconds
 
 
-def check_size(target: Target) -> None:
+def _check_size(target: Target) -> None:
     if target.dim > MAX_NUTS_LATENTS:
         raise ValueError(
             f"model has {target.dim:,} latent dimensions; for a NUTS reference the limit is "
             f"{MAX_NUTS_LATENTS:,}. Use audit(..., reference='local') with var_names."
         )
+
+
+def start_compiling(target: Target) -> None:
+    """In the order of use, with NUTS early because it takes longest."""
+    _check_size(target)
+    target.start_compiling(
+        "gradient_program",
+        "nuts",
+        "prior_program",
+        "point_program",
+        "density_program",
+        "constrain_program",
+    )
 
 
 def _warn_if_long(target: Target, budget: Budget) -> None:

@@ -18,8 +18,10 @@ from numpyro.infer.util import ParamInfo
 from ..adapters.model import FlatModel
 from ..adapters.precision import WideFunction
 from ..numerics.chains import NUM_CHAINS
-from ..numerics.gaussian import DENSE_LIMIT, Gaussian
-from ..numerics.programs import EXAMPLE_KEY, Program, Workshop, as_key, random_keys
+from ..numerics.gaussian import Gaussian
+from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
+from ..numerics.low_rank_root import MAX_RANK, LowRankRoot
+from ..numerics.programs import Program, Workshop
 
 
 class Stride(NamedTuple):
@@ -48,13 +50,40 @@ class Segment:
     stride: Stride
 
 
+class _PaddedRoot(NamedTuple):
+    """A `LowRankRoot` in arrays of one size, so that one kernel serves every rank."""
+
+    left: Any
+    axes: Any
+    factors: Any
+    right: Any
+    rank: Any
+
+    def stretch(self, vector: jax.Array) -> jax.Array:
+        def along(index: jax.Array, vector: jax.Array) -> jax.Array:
+            axis = self.axes[index]
+            return vector + (self.factors[index] - 1) * (axis @ vector) * axis
+
+        return jax.lax.fori_loop(0, self.rank, along, vector)
+
+
+def _as_argument(frame: Gaussian) -> Any:
+    root = frame.correlated().root
+    if not isinstance(root, LowRankRoot):
+        return root
+    rank = len(root.axes)
+    axes, factors = np.zeros((MAX_RANK, frame.dim)), np.ones(MAX_RANK)
+    axes[:rank], factors[:rank] = root.axes, root.factors
+    return _PaddedRoot(root.left, axes, factors, root.right, np.int32(rank))
+
+
 def _transitions(
     model: FlatModel,
     capacity: int,
     max_gradients: int,
     start: ParamInfo,
     loc: jax.Array,
-    root: jax.Array,
+    root: jax.Array | _PaddedRoot,
     stride: Stride,
     target_accept: jax.Array,
     count: jax.Array,
@@ -63,9 +92,12 @@ def _transitions(
     """Up to `count` draws, adapting the step size unless `target_accept` is zero."""
 
     def energy_and_gradient(white: jax.Array) -> tuple[jax.Array, jax.Array]:
-        dense = root.ndim == 2
-        log_p, gradient = model.value_and_grad(loc + (root @ white if dense else root * white))
-        return -log_p, -(gradient @ root if dense else gradient * root)
+        if isinstance(root, _PaddedRoot):
+            shift = root.left * root.stretch(root.right * white)
+            log_p, gradient = model.value_and_grad(loc + shift)
+            return -log_p, -root.right * root.stretch(root.left * gradient)
+        log_p, gradient = model.value_and_grad(loc + root @ white)
+        return -log_p, -gradient @ root
 
     # NUTS reuses the gradient already traced, in whichever mode the model needs.
     potential = jax.custom_vjp(lambda white: energy_and_gradient(white)[0])
@@ -107,7 +139,7 @@ class Nuts:
         self._capacity = int(np.clip(2**16 // model.dim, 16, 512))
         self._interrupted = threading.Event()
         z = model.example
-        root = np.eye(model.dim) if model.dim <= DENSE_LIMIT else z
+        root = _as_argument(Gaussian(z, z + 1))
         function = WideFunction(
             partial(_transitions, model, self._capacity, gradients_per_call),
             *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], np.int32(0), EXAMPLE_KEY),
@@ -128,12 +160,13 @@ class Nuts:
     ) -> Segment:
         """`count` draws from `z` on; a `target_accept` makes them warm-up."""
         draws, log_p, divergences, gradients = [], [], 0, 0
+        root = _as_argument(frame)
         while count > 0 and not self._interrupted.is_set():
             value, gradient = self._density(z)
             start = ParamInfo(frame.whiten(z), -value, -frame.pull(gradient))
             options = np.float64(target_accept), np.int32(min(count, self._capacity))
             packed, (done, diverged, spent), state = self._programs[chain % len(self._programs)](
-                start, frame.loc, frame.root, stride, *options, random_keys(rng)
+                start, frame.loc, root, stride, *options, random_keys(rng)
             )
             stride = Stride(*state.astype(float))._replace(count=np.int32(state[3]))
             draws.append(frame.colour(packed[:done, :-1]))

@@ -19,7 +19,7 @@ MAX_DIVERGENCE_RATE = 2e-4
 _WARMUP_DRAWS = 100
 _PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
 _LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
-_MUCH_WIDER = np.log(5)
+_MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)
 
 
 @dataclass(frozen=True)
@@ -142,8 +142,7 @@ class Sampler:
                 return
             ess = float(np.median(spread_effective_size(tuning.frame.whiten(z).T)))
             frame = refit(tuning.frame, z, ess)
-            reshaped = _stretch(tuning.frame, frame) > 1.6
-            if reshaped:
+            if np.abs(tuning.frame.log_stretches(frame)).max() > _RESHAPED:
                 self._restart(mode, frame=frame)
             elif not self.slow_down(mode):
                 return
@@ -197,12 +196,3 @@ class Sampler:
 
 def _ignore(count: int) -> None:
     pass
-
-
-def _stretch(old: Gaussian, new: Gaussian) -> float:
-    """The largest factor by which any direction's sd differs."""
-    if old.is_dense:
-        ratios = np.linalg.svd(old.inverse_root @ new.root, compute_uv=False)
-    else:
-        ratios = new.root / old.root
-    return float(np.exp(np.abs(np.log(ratios)).max()))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..numerics.climb import climb
+from ..numerics.curvature import fit_low_rank
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
 from ..numerics.gaussian_fit import GaussianFit, fit_gaussian
 from .improper import runaway_sites
@@ -182,12 +183,14 @@ class Search:
         return nearest if near and np.all(elbos > shoulders - _VALLEY) else None
 
     def _fit(self, seed: Gaussian) -> GaussianFit:
+        tolerance = 0.01 + seed.dim / 200
+
         def fit(start: Gaussian, noise: np.ndarray, **options: Any) -> GaussianFit:
             return fit_gaussian(
                 self._target.with_gradients,
                 start,
                 noise,
-                tolerance=0.01 + start.dim / 200,
+                tolerance=tolerance,
                 stop=lambda gaussian: self._twin(gaussian) is not None,
                 **options,
             )
@@ -195,9 +198,21 @@ class Search:
         if self._noise is None or (seed.dim > 16 and not seed.is_dense):
             evaluations = self._target.affordable(3e8, 3, 100)
             cheap = fit(seed, self._few_draws, evaluations_per_round=evaluations, max_rounds=10)
-            if self._noise is None or cheap.ran_away:
-                return cheap
             seed = cheap.gaussian
+            if cheap.ran_away:
+                return cheap
+            if self._noise is None:
+                if cheap.elbo == -np.inf or self._twin(seed):
+                    return cheap
+                return fit_low_rank(
+                    self._target.with_gradients,
+                    seed,
+                    self._few_draws,
+                    self._rng,
+                    products=self._target.hessian_products,
+                    tolerance=tolerance,
+                    evaluations=evaluations,
+                )
         evaluations = self._target.affordable(2e8 / len(self._noise), 5, 25)
         return fit(seed.dense(), self._noise, evaluations_per_round=evaluations)
 
@@ -212,8 +227,7 @@ class Search:
             self.runaway_sites = sites
             if self.candidates:
                 return self.best.gaussian
-            gaussian = Gaussian(seed.loc, np.ones(seed.dim))
-            gaussian = gaussian.dense() if self._dense else gaussian
+            gaussian = Gaussian(seed.loc, np.ones(seed.dim)).correlated()
         elif twin := self._twin(gaussian, align=True):
             return twin.gaussian
         elif twin := self._on_one_hill_with(gaussian):

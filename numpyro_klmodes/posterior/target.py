@@ -9,7 +9,8 @@ import numpy as np
 
 from ..adapters.model import FlatModel
 from ..adapters.precision import WideFunction
-from ..numerics.programs import EXAMPLE_KEY, Program, RowProgram, Workshop, as_key, random_keys
+from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
+from ..numerics.programs import Program, RowProgram, Workshop
 from .nuts import Nuts
 
 _MANY = 2048  # rows
@@ -31,6 +32,11 @@ class Target:
     def affordable(self, work: float, least: int, most: int) -> int:
         """How many gradients fit into `work`; 1e9 is about a second."""
         return int(np.clip(work / self.model.cost.work, least, most))
+
+    @property
+    def hessian_products(self) -> int:
+        """How many to spend on finding a Gaussian's low-rank axes."""
+        return self.affordable(2e7, 24, 128)
 
     def rows(self, function: Any, row: Any, *shared: Any, **options: Any) -> RowProgram:
         return RowProgram(function, row, *shared, workshop=self.workshop, **options)

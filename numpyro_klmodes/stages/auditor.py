@@ -173,7 +173,7 @@ class Auditor:
         )
         if posterior.improper:
             return as_improper(report)
-        return as_local(report, self.target.dim) if posterior.method == "local" else report
+        return as_local(report) if posterior.method == "local" else report
 
     def _notes(self) -> Iterator[Finding]:
         posterior = self.posterior

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..numerics.gaussian import DENSE_LIMIT
 from ..results.report import Report
 from ..results.verdicts import Finding, Verdict
 
@@ -15,16 +14,14 @@ def _guide_columns_only(variance: pd.DataFrame) -> pd.DataFrame:
     return variance.assign(**dict.fromkeys(unknown, np.nan))
 
 
-def as_local(report: Report, dim: int) -> Report:
-    """Linear response's own numbers get their own columns.
-
-    Where importance sampling could have confirmed them and did not, they are not the posterior's.
-    """
-    rows, confirmed = report.variance, report.reference.reliable
+def as_local(report: Report) -> Report:
+    """Linear response's numbers get their own columns, and the posterior's only if confirmed."""
+    rows = report.variance
     estimates = {f"local_{name}": rows[f"posterior_{name}"] for name in ("mean", "sd")}
-    if not confirmed and dim <= DENSE_LIMIT:
+    if not report.reference.reliable:
         rows = _guide_columns_only(rows)
-    return replace(report, variance=rows.assign(**estimates, confirmed=confirmed))
+    known = rows["posterior_mean"].notna()
+    return replace(report, variance=rows.assign(**estimates, confirmed=known))
 
 
 def as_improper(report: Report) -> Report:

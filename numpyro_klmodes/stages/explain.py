@@ -72,7 +72,8 @@ def _costly_but_gaussian(posterior: Posterior) -> Gaussian | None:
     confirmed = posterior.method == "local" and not posterior.problems and len(posterior.order) == 1
     if not confirmed or posterior.target.model.cost.work < _COSTLY:
         return None
-    return posterior.sampler.partition.shapes[posterior.order[0]].gaussian
+    gaussian = posterior.sampler.partition.shapes[posterior.order[0]].gaussian
+    return gaussian if gaussian.is_dense else None
 
 
 def _split(walk: Walk, log_evidence: Estimate, posterior: Posterior) -> tuple[KL, dict[str, str]]:
@@ -93,12 +94,12 @@ def _split(walk: Walk, log_evidence: Estimate, posterior: Posterior) -> tuple[KL
         log_evidence.value - walk.elbo.value, float(np.hypot(log_evidence.se, walk.elbo.se))
     )
     known = np.isfinite(total.value)
-    if known:
+    if known and "shape" not in walk.skipped:
         error = np.linalg.norm([log_evidence.se, walk.end_elbo.se, causes["modes"].se])
         causes["shape"] = Estimate(
             total.value - sum(c.value for c in causes.values()), float(error)
         )
-    else:
+    if not known:
         unavailable["kl"] = unavailable["log_evidence"] = "the evidence is out of reach"
     kl = KL(
         total.value if known else None,

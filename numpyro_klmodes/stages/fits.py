@@ -79,9 +79,6 @@ def fit_guide(
     fold: bool,
     progress_bar: bool,
 ) -> tuple[Fit, GuideSampler]:
-    target.start_compiling(
-        "gradient_program", "prior_program", "constrain_program", "density_program"
-    )
     fitter = Fitter(built_guide(guide, target), target, rng, progress_bar)
     name = divergence if isinstance(divergence, str) else type(divergence).__name__
     if name == "forward":
@@ -103,6 +100,10 @@ def _fit_by_svi(
     default = _GAUSSIAN_STARTS if gaussian else _OTHER_STARTS
     count = 1 if init is not None else num_starts or default
     runner = fitter.runner(loss or elbo_loss(fitter.target, 4 if gaussian else 8), count)
+    # After SVI, which takes longest to compile.
+    fitter.target.start_compiling(
+        "prior_program", "gradient_program", "constrain_program", "density_program"
+    )
     # Only then does the Gaussian optimiser solve the same problem as SVI.
     gaussian = gaussian and fitter.sampler.shares_coordinates(fitter.rng)
     z, symmetry = fitter.starts(count, init, fold)

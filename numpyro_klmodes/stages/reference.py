@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..adapters.draws import read_draws
 from ..adapters.model import FlatModel
-from ..posterior.estimate import check_size, estimate_posterior
+from ..posterior.estimate import estimate_posterior, start_compiling
 from ..posterior.local import local_posterior
 from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from ..posterior.target import Target
@@ -25,19 +25,6 @@ def target_for(model: FlatModel, reference: Any) -> Target:
     if isinstance(reference, Reference) and model.is_same_as(reference._posterior.target.model):
         return reference._posterior.target
     return Target(model)
-
-
-def start_compiling(target: Target) -> None:
-    """In the order of use, with NUTS early because it takes longest."""
-    check_size(target)
-    target.start_compiling(
-        "gradient_program",
-        "nuts",
-        "prior_program",
-        "point_program",
-        "density_program",
-        "constrain_program",
-    )
 
 
 def spaced(z: np.ndarray, count: int = _HINTS) -> np.ndarray:

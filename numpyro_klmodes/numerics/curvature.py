@@ -1,0 +1,145 @@
+"""Correlations in too many dimensions for a matrix, from Hessian-vector products."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from .gaussian import Gaussian, matched_noise
+from .gaussian_fit import Density, GaussianFit, fit_gaussian
+from .low_rank_root import MAX_RANK, LowRankRoot
+
+Product = Callable[[np.ndarray], np.ndarray]  # rows -> rows times a symmetric matrix
+
+_STEP = 1e-4  # of finite differences, in sds
+_DRAWS = 4  # over which the Hessian is averaged
+_BLOCK = 2  # Krylov sequences
+_NOTABLE = np.log(1.2)  # an eigenvalue's ratio to the bulk
+_MAX_STRETCH = 1e3
+_NOISE_FLOOR = 0.15  # of a log curvature, which so few draws fix no better
+_RESCALINGS = 5
+
+
+def _hessian_product(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> Product:
+    """Of minus the log density, averaged over draws from `gaussian`."""
+    points = gaussian.colour(matched_noise(rng, _DRAWS, gaussian.dim))
+    at_points = density(points)[1].mean(axis=0)
+
+    def product(vectors: np.ndarray) -> np.ndarray:
+        steps = _STEP / np.linalg.norm(gaussian.whiten(gaussian.loc + vectors), axis=1)[:, None]
+        slopes = [density(points + shift)[1].mean(axis=0) for shift in steps * vectors]
+        return np.nan_to_num((at_points - slopes) / steps, posinf=0, neginf=0)
+
+    return product
+
+
+def _outliers(
+    product: Product, scale: np.ndarray, rng: np.random.Generator, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Axes along which the scaled curvature stands out, and its size there, in `count` products.
+
+    Any Ritz pair improves a Gaussian fit, converged or not, which is why this is not `eigsh`.
+    """
+    basis, images = np.zeros((2, count // _BLOCK * _BLOCK, scale.size))
+    block = rng.standard_normal((_BLOCK, scale.size))
+    for start in range(0, len(basis), _BLOCK):
+        block = block + 1e-12 * rng.standard_normal(block.shape)  # for when a sequence runs out
+        for _ in range(2):
+            block = np.linalg.qr((block - block @ basis[:start].T @ basis[:start]).T)[0].T
+        basis[start : start + _BLOCK] = block
+        images[start : start + _BLOCK] = block = scale * product(scale * block)
+    projected = basis @ images.T
+    values, vectors = np.linalg.eigh((projected + projected.T) / 2)
+    values = np.abs(values).clip(_MAX_STRETCH**-2)
+    contrast = np.abs(np.log(values / np.median(values)))
+    chosen = np.argsort(-contrast)[: min(MAX_RANK, np.count_nonzero(contrast > _NOTABLE))]
+    return vectors[:, chosen].T @ basis, values[chosen]
+
+
+def _log_diagonal(
+    product: Product, scale: np.ndarray, axes: np.ndarray, rng: np.random.Generator, count: int
+) -> np.ndarray:
+    """Of the scaled curvature off the `axes`, by Hutchinson's probes, shrunk by its noise."""
+    probes = rng.choice([-1.0, 1.0], (count, scale.size))
+    probes -= probes @ axes.T @ axes
+    images = scale * product(scale * probes)
+    images -= images @ axes.T @ axes
+    prior = 0.01 * count  # for a coordinate that the axes cover
+    weight = np.sum(probes**2, axis=0) + prior
+    diagonal = np.abs((np.sum(probes * images, axis=0) + prior) / weight).clip(_MAX_STRETCH**-2)
+    noise = np.mean((images / diagonal - probes) ** 2, axis=0) / weight + _NOISE_FLOOR**2
+    centre = np.median(np.log(diagonal))
+    gap = np.log(diagonal) - centre
+    return centre + gap * (1 - 2 * noise / (gap**2).clip(1e-300)).clip(0)
+
+
+def _curvature_root(
+    density: Density, gaussian: Gaussian, rng: np.random.Generator, products: int
+) -> LowRankRoot:
+    # A stiff axis hides the true scales, which show only once it is taken out.
+    product, scale = _hessian_product(density, gaussian, rng), gaussian.bulk_sd
+    axes, values = _outliers(product, scale, rng, products)
+    for _ in range(_RESCALINGS):
+        log_diagonal = _log_diagonal(product, scale, axes, rng, products // 4)
+        if np.mean(log_diagonal**2) < _NOISE_FLOOR**2:
+            break
+        scale = scale * np.exp(-log_diagonal / 2)
+        axes, values = _outliers(product, scale, rng, products)
+    return LowRankRoot(scale, axes, values**-0.5, np.ones(scale.size))
+
+
+def fit_low_rank(
+    density: Density,
+    start: Gaussian,
+    noise: np.ndarray,
+    rng: np.random.Generator,
+    *,
+    products: int,
+    tolerance: float,
+    evaluations: int,
+) -> GaussianFit:
+    """Take the axes from the curvature, then maximise the ELBO over the mean and the scales."""
+    trial = matched_noise(rng, 16, start.dim)
+
+    def elbo(gaussian: Gaussian) -> float:
+        value = density(gaussian.colour(trial))[0].mean() + gaussian.entropy
+        return value if np.isfinite(value) else -np.inf
+
+    with np.errstate(all="ignore"):
+        root = _curvature_root(density, start, rng, products)
+        # Far from a Gaussian, as in a funnel, the curvature overstates how far an axis reaches.
+        roots = [replace(root, factors=np.minimum(root.factors, root.factors**p)) for p in (1, 0.5)]
+        best = max([start.correlated(), *(Gaussian(start.loc, r) for r in roots)], key=elbo)
+    return fit_gaussian(
+        density, best, noise, tolerance=tolerance, max_rounds=4, evaluations_per_round=evaluations
+    )
+
+
+def without_cross_terms(density: Density, model: Gaussian) -> Density:
+    """The density less `model`'s off-diagonal curvature about each batch's mean.
+
+    Those terms average to zero under a diagonal Gaussian. On fewer draws than there are pairs of
+    coordinates they do not, and an optimiser would bend the scales to exploit that.
+    """
+    precisions = model.conditional_sd**-2
+
+    def controlled(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        log_p, gradients = density(z)
+        offsets = z - z.mean(axis=0)
+        cross = model.whiten(model.loc + offsets) @ model.inverse_root - offsets * precisions
+        return log_p + np.sum(offsets * cross, axis=1) / 2, gradients + cross
+
+    return controlled
+
+
+def gain_left(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> float:
+    """About the ELBO that a full covariance would add, if that is little."""
+    probes = rng.choice([-1.0, 1.0], (8, gaussian.dim))
+    # Two independent averages, so that their noise does not count.
+    first, second = (
+        gaussian.pull(_hessian_product(density, gaussian, rng)(gaussian.stretch(probes))) - probes
+        for _ in range(2)
+    )
+    # Less the diagonal, which is the scales' share.
+    count, diagonals = len(probes), [np.mean(each * probes, axis=0) for each in (first, second)]
+    return float(np.sum(first * second) - count * np.dot(*diagonals)) / (count - 1) / 4
