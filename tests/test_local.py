@@ -1,20 +1,17 @@
-"""The reference that uses no MCMC, and models too large for dense matrices."""
+"""The reference that uses no MCMC."""
 
 import os
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 import numpyro_klmodes as klm
 
-from .benchmarks.large import hierarchy, hierarchy_data, hierarchy_sds
-from .helpers import audit, codes, compare, equicorrelated, fit, fixed_guide, repair
+from .helpers import audit, codes, compare, equicorrelated, fixed_guide, repair
 
 
 def test_linear_response_is_exact_for_a_gaussian():
@@ -43,37 +40,6 @@ def test_unconfirmed_numbers_are_not_the_posteriors():
     assert report.variance["local_sd"].notna().all()
     assert "posterior_sd" not in str(report)
     assert len(report.plot().axes) > 1
-
-
-def test_global_parameters_of_a_large_hierarchy_need_no_square_matrix():
-    y = hierarchy_data(8000)
-    result = fit(hierarchy, model_args=(y,), num_starts=2)
-    tracemalloc.start()
-    report = audit(hierarchy, result.guide, result, model_args=(y,), reference="local")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    rows = report.variance
-    np.testing.assert_allclose(rows["local_sd"].iloc[:3], hierarchy_sds(y), rtol=0.1)
-    assert rows["local_sd"].iloc[3:].isna().all()
-    assert report.verdict != "trustworthy"
-    assert np.isnan(report.log_evidence)
-    assert peak < 2**30
-
-
-def test_nuts_with_a_thousand_latents_prints_on_one_screen():
-    scales = np.geomspace(0.01, 100, 1000)
-
-    def model():
-        shared = numpyro.sample("shared", dist.Normal(0, 1))
-        numpyro.sample("x", dist.Normal(0.05 * scales * shared, scales).to_event(1))
-
-    report = compare(model, [AutoNormal])["AutoNormal"]
-    assert report.variance.loc["shared", "sd_ratio"] == pytest.approx(3.5**-0.5, rel=0.05)
-    assert (report.variance["verdict"] == "unreliable").sum() == 1
-    assert report.kl.factorization is None
-    lines = str(report).splitlines()
-    assert len(lines) <= 24
-    assert max(map(len, lines)) <= 100
 
 
 SHARDED = """

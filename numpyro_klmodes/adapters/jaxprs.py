@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+from jax.extend.core import Literal
 
 from .inputs import same_values
 
@@ -35,12 +36,21 @@ def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
                 yield from _equations(inner, repeats * (trips.get(equation.primitive.name) or 1))
 
 
+def live_variables(jaxpr: Any) -> set:
+    """Those that the outputs depend on. Most traces of a model leave its likelihood unused."""
+    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            live.update(var for var in equation.invars if not isinstance(var, Literal))
+    return live
+
+
 def _input_dependent(jaxpr: Any) -> Any:
-    """Without the work on data alone, which a batch does once."""
+    """Without the work on data alone, which a batch does once, or work that nothing uses."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    varying, equations = set(map(id, jaxpr.invars)), []
+    varying, live, equations = set(map(id, jaxpr.invars)), live_variables(jaxpr), []
     for equation in jaxpr.eqns:
-        if not varying.isdisjoint(map(id, equation.invars)):
+        if not (varying.isdisjoint(map(id, equation.invars)) or live.isdisjoint(equation.outvars)):
             varying.update(map(id, equation.outvars))
             equations.append(equation)
     return SimpleNamespace(eqns=equations)

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from .jaxprs import live_variables
+
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _LARGE = 10**6  # elements
 _OPAQUE = ("bitcast", "callback", "ffi")  # these mean the very bits, or leave JAX
@@ -34,7 +36,7 @@ def _wide_types(avals: Sequence) -> list[jax.ShapeDtypeStruct]:
 def _evaluate(jaxpr: Any, consts: Sequence, args: Sequence) -> list:
     """Evaluate `jaxpr` with float32 read as float64. Derivatives are already taken."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    live = _live_variables(jaxpr)
+    live = live_variables(jaxpr)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     given = zip(variables, [*consts, *args], strict=True)
     values = {var: _cast(value, _wide(var.aval.dtype)) for var, value in given if var in live}
@@ -82,7 +84,7 @@ class WideFunction:
     def __init__(self, function: Callable, *examples: Any) -> None:
         self.jaxpr, self._outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
         inner, consts = self.jaxpr.jaxpr, self.jaxpr.consts
-        live = _live_variables(inner)
+        live = live_variables(inner)
         large = [i for i, const in enumerate(consts) if np.size(const) >= _LARGE]
         self._passed = [i for i in large if inner.constvars[i] in live]
         self.large_consts = [consts[i] for i in self._passed]
@@ -99,12 +101,3 @@ class WideFunction:
         consts = [given.get(i, const) for i, const in enumerate(self.jaxpr.consts)]
         outputs = _evaluate(self.jaxpr, consts, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self._outputs), outputs)
-
-
-def _live_variables(jaxpr: Any) -> set:
-    """Those that the outputs depend on. Most traces of a model leave its likelihood unused."""
-    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
-    for equation in reversed(jaxpr.eqns):
-        if not live.isdisjoint(equation.outvars):
-            live.update(var for var in equation.invars if not isinstance(var, Literal))
-    return live

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -45,26 +46,43 @@ def _spread(z: np.ndarray) -> np.ndarray:
     return np.where(high > low, (high - low) / 3.29, 1.0)
 
 
-def _extreme_directions(guide_z: np.ndarray, reference_z: np.ndarray) -> np.ndarray:
-    """The two directions in which the guide is narrowest and widest, for standardised draws."""
+def _extreme_directions(
+    guide_z: np.ndarray, reference_z: np.ndarray, suspects: np.ndarray
+) -> np.ndarray:
+    """Directions in which the guide is narrowest and widest, for standardised draws."""
     q, p = (
         tame_outliers(z - np.median(z[:: max(len(z) // 500, 1)], 0)) for z in (guide_z, reference_z)
     )
     q, p = (q - q.mean(axis=0)) / np.sqrt(len(q)), (p - p.mean(axis=0)) / np.sqrt(len(p))
-    dim = q.shape[1]
-    if dim > DENSE_LIMIT:
-        excess = LinearOperator((dim, dim), lambda v: q.T @ (q @ v) - p.T @ (p @ v), dtype=float)
-        return eigsh(excess, 2, which="BE", v0=np.ones(dim), tol=0.05)[1].T
+    count, dim = q.shape
+    if dim <= DENSE_LIMIT:
+        return _extreme_ratios(q, p)
+    # Without a matrix, draws show large differences in variance but not large ratios.
+    operator, start = partial(LinearOperator, (dim, dim), dtype=float), np.ones(dim)
+    excess = operator(lambda v: q.T @ (q @ v) - p.T @ (p @ v))
+    found = [eigsh(excess, 2, which="BE", v0=start, tol=0.05)[1].T]
+    if count > dim:
+        lifted = operator(lambda v: q.T @ (q @ v) + v)  # the tolerance is relative
+        found.append(eigsh(lifted, 1, which="SA", v0=start, tol=0.01)[1].T)
+    if len(basis := linalg.orth(suspects.T).T):
+        found.append(_extreme_ratios(q @ basis.T, p @ basis.T) @ basis)
+    return np.concatenate(found)
+
+
+def _extreme_ratios(q: np.ndarray, p: np.ndarray) -> np.ndarray:
     ours = q.T @ q
     both = ours + p.T @ p
-    return linalg.eigh(ours, both + 1e-13 * np.trace(both) * np.eye(dim))[1][:, [0, -1]].T
+    return linalg.eigh(ours, both + 1e-13 * np.trace(both) * np.eye(len(both)))[1][:, [0, -1]].T
 
 
-def worst_directions(guide: Side, reference: Side) -> tuple[pd.DataFrame, np.ndarray]:
+def worst_directions(
+    guide: Side, reference: Side, suspects: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
     """The narrowest and widest direction overall, and in each mode that both sides cover.
 
     Each is chosen on half the draws and measured on the rest, as the worst of many noisy ratios
-    would otherwise be biased. Returns their statistics and their weights on standardised axes.
+    would otherwise be biased. Above the dense limit, the span of the rows `suspects` is searched
+    apart. Returns their statistics and their weights on standardised axes.
     """
     pairs: dict[int | None, tuple[Side, Side]] = {None: (guide, reference)}
     shares = reference.shares
@@ -76,7 +94,7 @@ def worst_directions(guide: Side, reference: Side) -> tuple[pd.DataFrame, np.nda
     for mode, (q, p) in pairs.items():
         unit = _spread(p.z)
         halves = [slice(len(side.z) // 2) for side in (q, p)]
-        found = _extreme_directions(q.z[halves[0]] / unit, p.z[halves[1]] / unit)
+        found = _extreme_directions(q.z[halves[0]] / unit, p.z[halves[1]] / unit, suspects * unit)
         found /= np.linalg.norm(found, axis=1, keepdims=True)
         rests = (side.subset(slice(len(side.z) // 2, None)) for side in (q, p))
         tables.append(_along(found / unit, *rests).assign(mode=-1 if mode is None else mode))

@@ -52,7 +52,7 @@ class GuideSampler:
             return flat.draw(as_key(key, for_any_sampler=flat.is_hand_written), params)
 
         params = flat.traced_params(example_params)
-        self._program = target.rows(draw, EXAMPLE_KEY, params, max_batch=512, effort=0)
+        self._program = target.light_rows(draw, EXAMPLE_KEY, params)
 
     def draw(self, rng: np.random.Generator, params: Mapping, count: int) -> GuideDraws:
         drawn = self._program(random_keys(rng, count), self.flat.traced_params(params))

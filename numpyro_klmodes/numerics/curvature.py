@@ -15,6 +15,7 @@ _STEP = 1e-4  # of finite differences, in sds
 _DRAWS = 4  # over which the Hessian is averaged
 _BLOCK = 2  # Krylov sequences
 _NOTABLE = np.log(1.2)  # an eigenvalue's ratio to the bulk
+_STIFF = 20.0  # and the ratio from which it drowns an estimate of the diagonal
 _MAX_STRETCH = 1e3
 _NOISE_FLOOR = 0.15  # of a log curvature, which so few draws fix no better
 _RESCALINGS = 5
@@ -35,8 +36,8 @@ def _hessian_product(density: Density, gaussian: Gaussian, rng: np.random.Genera
 
 def _outliers(
     product: Product, scale: np.ndarray, rng: np.random.Generator, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Axes along which the scaled curvature stands out, and its size there, in `count` products.
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Axes along which the scaled curvature stands out, its size there, and its usual size.
 
     Any Ritz pair improves a Gaussian fit, converged or not, which is why this is not `eigsh`.
     """
@@ -51,9 +52,10 @@ def _outliers(
     projected = basis @ images.T
     values, vectors = np.linalg.eigh((projected + projected.T) / 2)
     values = np.abs(values).clip(_MAX_STRETCH**-2)
-    contrast = np.abs(np.log(values / np.median(values)))
+    bulk = float(np.median(values))
+    contrast = np.abs(np.log(values / bulk))
     chosen = np.argsort(-contrast)[: min(MAX_RANK, np.count_nonzero(contrast > _NOTABLE))]
-    return vectors[:, chosen].T @ basis, values[chosen]
+    return vectors[:, chosen].T @ basis, values[chosen], bulk
 
 
 def _log_diagonal(
@@ -78,13 +80,15 @@ def _curvature_root(
 ) -> LowRankRoot:
     # A stiff axis hides the true scales, which show only once it is taken out.
     product, scale = _hessian_product(density, gaussian, rng), gaussian.bulk_sd
-    axes, values = _outliers(product, scale, rng, products)
+    axes, values, bulk = _outliers(product, scale, rng, products)
     for _ in range(_RESCALINGS):
-        log_diagonal = _log_diagonal(product, scale, axes, rng, products // 4)
+        log_diagonal = _log_diagonal(
+            product, scale, axes[values > _STIFF * bulk], rng, products // 4
+        )
         if np.mean(log_diagonal**2) < _NOISE_FLOOR**2:
             break
         scale = scale * np.exp(-log_diagonal / 2)
-        axes, values = _outliers(product, scale, rng, products)
+        axes, values, bulk = _outliers(product, scale, rng, products)
     return LowRankRoot(scale, axes, values**-0.5, np.ones(scale.size))
 
 

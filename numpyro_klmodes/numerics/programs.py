@@ -1,20 +1,24 @@
 """Compiled JAX functions that take and return NumPy arrays, floats in float64."""
 
+import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..adapters.jaxprs import Cost, factorises_in_batches
+from ..adapters.jaxprs import Cost, cost_of, factorises_in_batches
 from ..adapters.precision import WideFunction
 
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
 _MAX_ELEMENTS = 2**24  # and the most it may take where batching saves passes over the data
 _CALL_WORK = 8_000
+_WORTH_A_THREAD = 300_000  # work in one batch
 # Halves compile time; later JAX has neither the option nor the older code generator.
 _QUICK_CODEGEN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _WORTH_SPREADING = 10**6  # work per gradient; under it, launching work on devices costs the most
@@ -59,6 +63,7 @@ class Program:
         with jax.enable_x64():
             jitted = jax.jit(function, in_shardings=tuple(shardings))
             lowered = jitted.lower(function.const_types, *function.arguments)
+        self.output_types = lowered.out_info
         self._consts = [workshop.place(const, whole) for const in function.large_consts]
         compiler = ThreadPoolExecutor(1)
         options = {"xla_backend_optimization_level": effort}
@@ -79,7 +84,10 @@ class Program:
 
 
 class RowProgram:
-    """Applies `function(row, *shared)` to any number of rows, in batches of one compiled size."""
+    """Applies `function(row, *shared)` to any number of rows, in batches of one compiled size.
+
+    A function with a `width`, the numbers in one row, is expected to skip the model's likelihood.
+    """
 
     def __init__(
         self,
@@ -88,11 +96,12 @@ class RowProgram:
         *shared: Any,
         workshop: Workshop,
         max_batch: int = 64,
-        effort: int = 1,
+        width: int | None = None,
     ) -> None:
         cost, devices = workshop.cost, workshop.devices[:max_batch]
-        self._size = _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
-        batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._size, *leaf.shape)), row)
+
+        def size_for(cost: Cost) -> int:
+            return _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
 
         def together(rows: Any, *shared: Any) -> Any:
             return jax.vmap(lambda row: function(row, *shared))(rows)
@@ -100,28 +109,62 @@ class RowProgram:
         def in_turn(rows: Any, *shared: Any) -> Any:
             return jax.lax.map(lambda row: function(row, *shared), rows)
 
-        traced = WideFunction(together, batch, *shared)
+        def trace(batched: Callable, size: int) -> WideFunction:
+            self._size = size
+            batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (size, *leaf.shape)), row)
+            return WideFunction(batched, batch, *shared)
+
+        traced = trace(together, size_for(replace(cost, work=width, peak=width) if width else cost))
+        if width:
+            cost = cost_of(traced.jaxpr)
+            cost = replace(cost, work=cost.work // self._size + 1, peak=cost.peak // self._size + 1)
+            if cost.peak * self._size > 8 * _CACHED_ELEMENTS:
+                traced = trace(together, min(size_for(cost), self._size))
         if self._size > 1 and factorises_in_batches(traced.jaxpr, self._size):
-            traced = WideFunction(in_turn, batch, *shared)  # or JAX's CPU threads can deadlock
+            traced = trace(in_turn, self._size)  # or JAX's CPU threads can deadlock
         # Unoptimised code compiles sooner, which pays only if there is little to run.
-        effort = 1 if cost.peak > 2000 else effort
-        self._program = Program(traced, workshop, devices, effort)
+        self._program = Program(traced, workshop, devices, int(not width or cost.peak > 100))
+        self._threads = _thread_count(cost, self._size) if len(devices) == 1 else 1
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)
-        count = len(leaves[0])
-        results: list[np.ndarray] = []
-        for start in range(0, count, self._size):
-            stop = min(start + self._size, count)
-            picks: Any = slice(start, stop)
-            if stop - start < self._size:
-                picks = np.minimum(np.arange(start, start + self._size), count - 1)
-            batch = jax.tree.unflatten(structure, [leaf[picks] for leaf in leaves])
-            outputs, layout = jax.tree.flatten(self._program.on_device(batch, *shared))
-            results = results or [np.empty((count, *o.shape[1:]), o.dtype) for o in outputs]
-            for result, output in zip(results, outputs, strict=True):
-                result[start:stop] = np.asarray(output)[: stop - start]
+        count, size = len(leaves[0]), self._size
+        outputs, layout = jax.tree.flatten(self._program.output_types)
+        results = [np.empty((count, *output.shape[1:]), output.dtype) for output in outputs]
+        starts = iter(range(0, count, size))
+
+        def work() -> None:
+            try:
+                for start in starts:
+                    stop = min(start + size, count)
+                    picks: Any = slice(start, stop)
+                    if stop - start < size:
+                        picks = np.minimum(np.arange(start, start + size), count - 1)
+                    batch = jax.tree.unflatten(structure, [leaf[picks] for leaf in leaves])
+                    outputs = jax.tree.leaves(self._program.on_device(batch, *shared))
+                    for result, output in zip(results, outputs, strict=True):
+                        result[start:stop] = np.asarray(output)[: stop - start]
+            finally:
+                deque(starts, 0)  # after Ctrl-C, leave the other threads nothing to do
+
+        helpers = min(self._threads, -(-count // size)) - 1
+        if helpers > 0:
+            with ThreadPoolExecutor(helpers) as pool:
+                others = [pool.submit(work) for _ in range(helpers)]
+                work()
+            for other in others:
+                other.result()
+        else:
+            work()
         return jax.tree.unflatten(layout, results)
+
+
+def _thread_count(cost: Cost, size: int) -> int:
+    """XLA runs a batch of moderate size on one core, so several batches go side by side."""
+    elements = cost.peak * size
+    if cost.uses_lapack or cost.work * size < _WORTH_A_THREAD or elements > 4 * _CACHED_ELEMENTS:
+        return 1
+    return min(_MAX_ELEMENTS // elements, os.cpu_count() or 1)
 
 
 def _batch_size(cost: Cost, most: int) -> int:

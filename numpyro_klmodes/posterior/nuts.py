@@ -23,6 +23,8 @@ from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.low_rank_root import MAX_RANK, LowRankRoot
 from ..numerics.programs import Program, Workshop
 
+_MAX_DEPTH = 10
+
 
 class Stride(NamedTuple):
     """The state of step-size adaptation, laid out as NumPyro's `dual_averaging` has it."""
@@ -77,6 +79,16 @@ def _as_argument(frame: Gaussian) -> Any:
     return _PaddedRoot(root.left, axes, factors, root.right, np.int32(rank))
 
 
+def _quarter_turn_depth(dim: int) -> int:
+    """The tree depth at which a draw from a whitened Gaussian has forgotten the last.
+
+    Going on to the U-turn takes twice the gradients, and lands near the mirror image, which
+    tells nothing new about a variance.
+    """
+    typical_step = 1.15 * dim**-0.25
+    return max(int(np.ceil(-np.log2(typical_step))) + 1, 2)
+
+
 def _transitions(
     model: FlatModel,
     capacity: int,
@@ -86,6 +98,7 @@ def _transitions(
     root: jax.Array | _PaddedRoot,
     stride: Stride,
     target_accept: jax.Array,
+    short: jax.Array,
     count: jax.Array,
     key: jax.Array,
 ) -> tuple:
@@ -105,13 +118,19 @@ def _transitions(
     initialise, transition = hmc(potential)
     _, adapt = dual_averaging()
     state = initialise(
-        start, 0, adapt_step_size=False, adapt_mass_matrix=False, rng_key=as_key(key)
+        start,
+        0,
+        adapt_step_size=False,
+        adapt_mass_matrix=False,
+        max_tree_depth=(_quarter_turn_depth(model.dim), _MAX_DEPTH),
+        rng_key=as_key(key),
     )
 
     def step(carry: tuple) -> tuple:
-        state, stride, draws, divergences, gradients = carry
+        index, state, stride, draws, divergences, gradients = carry
         tuned = state.adapt_state._replace(step_size=jnp.exp(stride.log_size))
-        index, state = state.i, transition(state._replace(adapt_state=tuned))
+        # NumPyro applies the first depth limit to steps before the end of its own warm-up, at 0.
+        state = transition(state._replace(i=-short, adapt_state=tuned))
         adapted = Stride(*adapt(target_accept - state.accept_prob, stride))
         stride = jax.tree.map(
             lambda new, old: jnp.where(target_accept > 0, new, old).astype(old.dtype),
@@ -119,14 +138,15 @@ def _transitions(
             stride,
         )
         draws = draws.at[index].set(jnp.append(state.z, state.potential_energy))
-        return state, stride, draws, divergences + state.diverging, gradients + state.num_steps
+        counts = divergences + state.diverging, gradients + state.num_steps
+        return index + 1, state._replace(i=carry[1].i), stride, draws, *counts
 
-    state, stride, draws, divergences, gradients = jax.lax.while_loop(
-        lambda carry: (carry[0].i < count) & (carry[4] < max_gradients),
+    done, _, stride, draws, divergences, gradients = jax.lax.while_loop(
+        lambda carry: (carry[0] < count) & (carry[-1] < max_gradients),
         step,
-        (state, stride, jnp.zeros((capacity, model.dim + 1)), 0, 0),
+        (0, state, stride, jnp.zeros((capacity, model.dim + 1)), 0, 0),
     )
-    return draws, jnp.stack([state.i, divergences, gradients]), jnp.array(stride)
+    return draws, jnp.stack([done, divergences, gradients]), jnp.array(stride)
 
 
 class Nuts:
@@ -138,11 +158,11 @@ class Nuts:
         self._density = density
         self._capacity = int(np.clip(2**16 // model.dim, 16, 512))
         self._interrupted = threading.Event()
-        z = model.example
+        z, zero = model.example, np.int32(0)
         root = _as_argument(Gaussian(z, z + 1))
         function = WideFunction(
             partial(_transitions, model, self._capacity, gradients_per_call),
-            *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], np.int32(0), EXAMPLE_KEY),
+            *(ParamInfo(z, z[0], z), z, root, Stride.of(1.0), z[0], zero, zero, EXAMPLE_KEY),
         )
         self._programs = [Program(function, workshop, [d]) for d in workshop.devices[:NUM_CHAINS]]
 
@@ -156,15 +176,20 @@ class Nuts:
         *,
         chain: int = 0,
         target_accept: float = 0.0,
+        short: bool = False,
         on_draws: Callable[[int], Any] = lambda count: None,
     ) -> Segment:
-        """`count` draws from `z` on; a `target_accept` makes them warm-up."""
+        """`count` draws from `z` on. A `target_accept` makes them warm-up; `short` cuts paths."""
         draws, log_p, divergences, gradients = [], [], 0, 0
         root = _as_argument(frame)
         while count > 0 and not self._interrupted.is_set():
             value, gradient = self._density(z)
             start = ParamInfo(frame.whiten(z), -value, -frame.pull(gradient))
-            options = np.float64(target_accept), np.int32(min(count, self._capacity))
+            options = (
+                np.float64(target_accept),
+                np.int32(short),
+                np.int32(min(count, self._capacity)),
+            )
             packed, (done, diverged, spent), state = self._programs[chain % len(self._programs)](
                 start, frame.loc, root, stride, *options, random_keys(rng)
             )

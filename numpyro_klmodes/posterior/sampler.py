@@ -19,6 +19,7 @@ MAX_DIVERGENCE_RATE = 2e-4
 _WARMUP_DRAWS = 100
 _PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
 _LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
+_NEARLY_GAUSSIAN = 0.4  # sd of log p − log frame, over the fourth root of the dimension
 _MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)
 
 
@@ -28,6 +29,7 @@ class Tuning:
     positions: np.ndarray  # of each chain
     stride: Stride | None = None  # None before warm-up
     caution: int = 0  # index into TARGET_ACCEPTS
+    short: bool = False  # paths, which suits a mode that is close to its frame
 
 
 @dataclass(frozen=True)
@@ -125,19 +127,21 @@ class Sampler:
             self._warm_up(mode)
         lap = count if len(self.tunings) == 1 else _LAP_DRAWS
         for done in range(0, count, lap):
-            strides: list = [self.tunings[mode].stride] * NUM_CHAINS
-            for chain, segment in enumerate(self._run(mode, strides, min(lap, count - done))):
+            tuning = self.tunings[mode]
+            strides: list = [tuning.stride] * NUM_CHAINS
+            segments = self._run(mode, strides, min(lap, count - done), short=tuning.short)
+            for chain, segment in enumerate(segments):
                 self.record(mode, chain, segment.z, segment.log_p, segment.divergences)
 
     def _restart(self, mode: int, **changes: Any) -> None:
-        self.tunings[mode] = replace(self.tunings[mode], stride=None, **changes)
+        self.tunings[mode] = replace(self.tunings[mode], stride=None, short=False, **changes)
         self.records = [record for record in self.records if record.source != mode]
 
     def tune(self, mode: int, max_gradients: float) -> None:
         """Sample, and start again in a better frame or with smaller steps, until neither helps."""
         for count in _PILOT_DRAWS:
             self.sample(mode, count)
-            z, tuning = self.draws_in(mode)[0], self.tunings[mode]
+            (z, log_p), tuning = self.draws_in(mode), self.tunings[mode]
             if len(z) < count or self.gradients > max_gradients:
                 return
             ess = float(np.median(spread_effective_size(tuning.frame.whiten(z).T)))
@@ -145,6 +149,9 @@ class Sampler:
             if np.abs(tuning.frame.log_stretches(frame)).max() > _RESHAPED:
                 self._restart(mode, frame=frame)
             elif not self.slow_down(mode):
+                misfit = np.std(log_p - tuning.frame.log_density(z)) / tuning.frame.dim**0.25
+                short = misfit < _NEARLY_GAUSSIAN and not tuning.caution
+                self.tunings[mode] = replace(tuning, short=bool(short))
                 return
         self.sample(mode, _PILOT_DRAWS[0])
 

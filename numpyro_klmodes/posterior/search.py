@@ -197,7 +197,8 @@ class Search:
 
         if self._noise is None or (seed.dim > 16 and not seed.is_dense):
             evaluations = self._target.affordable(3e8, 3, 100)
-            cheap = fit(seed, self._few_draws, evaluations_per_round=evaluations, max_rounds=10)
+            rounds = 10 if self._noise is None else self._target.affordable(3e8, 3, 10)
+            cheap = fit(seed, self._few_draws, evaluations_per_round=evaluations, max_rounds=rounds)
             seed = cheap.gaussian
             if cheap.ran_away:
                 return cheap

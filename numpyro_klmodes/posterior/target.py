@@ -41,6 +41,10 @@ class Target:
     def rows(self, function: Any, row: Any, *shared: Any, **options: Any) -> RowProgram:
         return RowProgram(function, row, *shared, workshop=self.workshop, **options)
 
+    def light_rows(self, function: Any, row: Any, *shared: Any) -> RowProgram:
+        """For a function that traces the model, but seldom needs its likelihood."""
+        return self.rows(function, row, *shared, max_batch=512, width=self.dim)
+
     def start_compiling(self, *names: str) -> None:
         for name in names:
             getattr(self, name)
@@ -64,18 +68,18 @@ class Target:
 
     @cached_property
     def constrain_program(self) -> RowProgram:
-        return self.rows(self.model.constrain, self.model.example, max_batch=512, effort=0)
+        return self.light_rows(self.model.constrain, self.model.example)
 
     @cached_property
     def unconstrain_program(self) -> RowProgram:
-        return self.rows(self.model.unconstrain, self.example_values, max_batch=512, effort=0)
+        return self.light_rows(self.model.unconstrain, self.example_values)
 
     @cached_property
     def prior_program(self) -> RowProgram:
         def draw(key: jax.Array) -> jax.Array:
             return self.model.prior_draw(as_key(key))
 
-        return self.rows(draw, EXAMPLE_KEY, max_batch=512, effort=0)
+        return self.light_rows(draw, EXAMPLE_KEY)
 
     @cached_property
     def nuts(self) -> Nuts:
@@ -113,7 +117,7 @@ class Target:
 
     def fail_on_no_finite_point(self, z: np.ndarray) -> NoReturn:
         """Name the site that is to blame at the points `z`."""
-        program = self.rows(self.model.site_log_probs, self.model.example, max_batch=8, effort=0)
+        program = self.rows(self.model.site_log_probs, self.model.example, max_batch=8)
         log_probs, values = program(z[:8])
         broken = [n for n, p in log_probs.items() if not any(np.isfinite(row).all() for row in p)]
         for name in broken:

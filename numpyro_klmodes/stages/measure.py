@@ -72,7 +72,9 @@ def measure(
         guide = guide if usable.all() else guide.subset(usable)
         if len(chosen) < posterior.target.dim:
             guide, reference = (replace(side, z=side.z[:, chosen]) for side in (guide, reference))
-        joint, weights = directions.worst_directions(guide, reference)
+        joint, weights = directions.worst_directions(
+            guide, reference, _low_rank_axes(posterior)[:, chosen]
+        )
         loadings = [pd.Series(row, names[chosen]) for row in weights]
         joint.index = pd.Index(list(map(_describe, loadings, joint["mode"])))
         blurred = doubted or bool(np.any(excused))
@@ -94,6 +96,13 @@ def measure(
                 *share, tolerances.kolmogorov, "the guide", doubted=blurred
             )
     return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
+
+
+def _low_rank_axes(posterior: Posterior) -> np.ndarray:
+    """The combinations of coordinates that the curvature shows to be unusually tight or loose."""
+    frames = [posterior.sampler.tunings[mode].frame for mode in posterior.order[:4]]
+    axes = [frame.root.axes / frame.root.left for frame in frames if frame.is_low_rank]
+    return np.concatenate([np.empty((0, posterior.target.dim)), *axes])
 
 
 def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.ndarray, tuple, tuple]:

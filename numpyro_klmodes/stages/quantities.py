@@ -47,7 +47,7 @@ class Quantities:
         if self._computed and self._traceable:
             known, program = target.reusable.get("computed", (None, None))
             if derived or known != self._computed:
-                program = target.rows(self._compute, target.example_values, max_batch=512, effort=0)
+                program = target.light_rows(self._compute, target.example_values)
                 target.reusable["computed"] = None if derived else self._computed, program
             self._program = program
 
@@ -76,7 +76,7 @@ class Quantities:
             jax.eval_shape(lambda v: read(self._with_deterministic(v)), target.example_values)
         except jax.errors.JAXTypeError:  # written in NumPy or plain Python
             self._traceable = False
-            self._program = target.rows(self._with_deterministic, target.example_values, effort=0)
+            self._program = target.light_rows(self._with_deterministic, target.example_values)
             feasible = self._program(target.constrain(target.model.example[None] + 0.5))
             read({name: value[0] for name, value in feasible.items()})
         if clashes := set(shapes) & set(self._shapes):

@@ -1,0 +1,42 @@
+"""The generator inside compiled programs."""
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from scipy import stats
+
+from numpyro_klmodes.numerics.keys import as_key
+
+from .helpers import audit, density_model
+
+
+def test_bits_are_splitmix64():
+    # The sequence that the authors' algorithm gives from a state of zero.
+    with jax.enable_x64():
+        bits = jax.random.bits(as_key(np.zeros(2, np.uint32)), (3,), np.uint64)
+    assert bits.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+
+
+def test_related_keys_give_independent_normal_draws():
+    def family(data):
+        key = as_key(data)
+        first, second = jax.random.split(key)
+        keys = [key, first, second, jax.random.split(first)[0], jax.random.fold_in(key, 0)]
+        return [jax.random.normal(each, (2,)) for each in keys]
+
+    count = 20_000
+    with jax.enable_x64():
+        draws = np.hstack(
+            jax.jit(jax.vmap(family))(np.arange(2 * count, dtype="u4").reshape(-1, 2))
+        )
+    assert np.abs(np.corrcoef(draws.T) - np.eye(10)).max() < 4.5 / count**0.5
+    assert stats.kstest(draws.ravel(), "norm").pvalue > 1e-4
+
+
+def test_a_guide_may_use_the_poisson_sampler():
+    def guide():
+        steps = numpyro.sample("steps", dist.Poisson(4.0))
+        numpyro.sample("x", dist.Normal(0.3 * (steps - 4), 0.8))
+
+    assert audit(density_model(lambda x: -(x**2) / 2), guide, {}).verdict == "trustworthy"
