@@ -106,7 +106,8 @@ def test_banana_is_one_mode():
         x = numpyro.sample("x", dist.Normal(0, 2))
         numpyro.sample("y", dist.Normal(x**2 / 2, 0.5))
 
-    found = reference(model)
+    # It needs about 100,000 draws, so the default budget falls short in one run of five.
+    found = reference(model, max_draws=400_000, max_gradients=16_000_000)
     assert len(found.modes) == 1
     assert found.reliable
     assert_moments(found.samples["y"], 2.0, np.sqrt(8.25), kurtosis=15)

@@ -80,7 +80,7 @@ def walk_gaussian(
             continue
         if step == "factorization":
             current, rank = current.correlated(), None
-        better = converge(target, rng, current, rank).gaussian
+        better = converge(target, rng, current, rank, for_elbo_only=True).gaussian
         after = gaussian_elbos(target, better, batches)
         gains[step] = mean_of(after - elbos)
         if gains[step].value > 0:

@@ -22,19 +22,25 @@ def converge(
     rank: int | None = None,
     frame: Gaussian | None = None,
     max_rounds: int = 40,
+    *,
+    for_elbo_only: bool = False,
 ) -> GaussianFit:
-    """The nearest optimum: first on few draws, then on enough to pin it down."""
+    """The nearest optimum: first on few draws, then on enough to pin it down.
+
+    The ELBO is flat there, so its value needs fewer draws than its position does.
+    """
     dim, density = target.dim, target.with_gradients
     least = 2 * dim + 16 if dim <= DENSE_LIMIT else 16
-    most = max(least, min(4096, 2**19 // dim))
+    work, most = (4e6, 1024) if for_elbo_only else (2e7, 4096)
+    most = max(least, min(most, 2**21 // dim if dim <= DENSE_LIMIT else 2**19 // dim))
     rough, fine = (
         target.affordable(3e5, least, max(least, 256)),
-        target.affordable(2e7, max(least, 64), max(most, 64)),
+        target.affordable(work, max(least, 64), max(most, 64)),
     )
     if start.is_low_rank:
         return _converge_low_rank(target, rng, start, rank, (rough, fine))
     stages = [(rough, 1e-3 * dim, 25)] * (rough < fine / 2)
-    if dim > 16 and start.is_diagonal:
+    if dim > 32 and start.is_diagonal:
         stages.insert(0, (8, 0.1, 50))
     for count, tolerance, evaluations in [
         *stages,

@@ -160,7 +160,7 @@ def _sampling_problems(posterior: Posterior) -> Iterator[str]:
         yield f"NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)"
     rate = shares @ [sampler.divergence_rate(mode) for mode in posterior.order]
     if rate > (MAX_DIVERGENCE_RATE if ess >= full else 0):
-        yield f"{rate:.2%} of NUTS transitions diverged, as they do in a funnel"
+        yield f"1 in {1 / rate:,.0f} NUTS transitions diverged, as they do in a funnel"
     if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:
         yield f"mode masses are uncertain by {error:.2f}"
 
