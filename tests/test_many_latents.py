@@ -95,6 +95,17 @@ def test_a_guide_pinched_along_one_direction_fails():
     assert (report.verdict, codes(report)[0]) == ("unreliable", "too_narrow_jointly")
 
 
+def test_a_guide_much_thicker_than_a_shell_fails():
+    def log_density(x):  # the radius is normal, with the guide's mean and 0.28 of its sd
+        radius = jnp.linalg.norm(x)
+        return dist.Normal(DIM**0.5, 0.2).log_prob(radius) - (DIM - 1) * jnp.log(radius)
+
+    guide = fixed_guide(x=dist.Normal(0, np.ones(DIM)).to_event(1))
+    report = audit(density_model(log_density, (DIM,)), guide, {})
+    assert report.verdict == "unreliable"
+    assert report.checks.loc["empty_space", "verdict"] == "unreliable"
+
+
 def test_what_low_rank_cannot_reach_is_not_available():
     def log_density(x):  # an autoregression with unit variances
         return -(x[0] ** 2 + jnp.sum((x[1:] - 0.8 * x[:-1]) ** 2) / 0.36) / 2

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..numerics.curvature import fit_low_rank, without_cross_terms
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
-from ..numerics.gaussian_fit import GaussianFit, fit_gaussian
+from ..numerics.gaussian_fit import Density, GaussianFit, fit_gaussian
 from ..numerics.low_rank import nearest_low_rank
 from ..numerics.progress import progress
 from ..posterior.symmetry import Symmetry
@@ -29,7 +29,8 @@ def converge(
 
     The ELBO is flat there, so its value needs fewer draws than its position does.
     """
-    dim, density = target.dim, target.with_gradients
+    dim = target.dim
+    density: Density = target.with_gradients
     least = 2 * dim + 16 if dim <= DENSE_LIMIT else 16
     work, most = (4e6, 1024) if for_elbo_only else (2e7, 4096)
     most = max(least, min(most, 2**21 // dim if dim <= DENSE_LIMIT else 2**19 // dim))

@@ -101,7 +101,8 @@ class ManyStarts:
 
         params = jax.tree.map(np.asarray, dict(example_params))
         row = params, np.float64(0), EXAMPLE_KEY, target.model.example
-        self._window = target.rows(window, row, max_batch=count)
+        # In at least two batches, which run side by side.
+        self._window = target.rows(window, row, max_batch=-(-count // 2), steps=WINDOW)
 
     def advance(
         self, rng: np.random.Generator, params: dict, step_sizes: np.ndarray, points: np.ndarray

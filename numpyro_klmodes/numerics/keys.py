@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import define_prng_impl
@@ -40,7 +41,7 @@ _SPLITMIX = define_prng_impl(
     seed=lambda seed: _as_key_data(seed.astype(np.uint64)),
     split=lambda key, shape: _as_key_data(_outputs(key, _positions(shape), _CHILDREN)),
     random_bits=lambda key, width, shape: _outputs(key, _positions(shape)).astype(f"uint{width}"),
-    fold_in=lambda key, data: _as_key_data(_outputs(key, data.astype(np.uint64), _FOLDED)),
+    fold_in=lambda key, data: _as_key_data(_outputs(key, jnp.uint64(data), _FOLDED)),
     name="splitmix64",
     tag="smx",
 )

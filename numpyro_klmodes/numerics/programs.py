@@ -87,6 +87,7 @@ class RowProgram:
     """Applies `function(row, *shared)` to any number of rows, in batches of one compiled size.
 
     A function with a `width`, the numbers in one row, is expected to skip the model's likelihood.
+    Any other evaluates it `steps` times.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class RowProgram:
         workshop: Workshop,
         max_batch: int = 64,
         width: int | None = None,
+        steps: int = 1,
     ) -> None:
         cost, devices = workshop.cost, workshop.devices[:max_batch]
 
@@ -124,7 +126,7 @@ class RowProgram:
             traced = trace(in_turn, self._size)  # or JAX's CPU threads can deadlock
         # Unoptimised code compiles sooner, which pays only if there is little to run.
         self._program = Program(traced, workshop, devices, int(not width or cost.peak > 100))
-        self._threads = _thread_count(cost, self._size) if len(devices) == 1 else 1
+        self._threads = _thread_count(cost, self._size, steps) if len(devices) == 1 else 1
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)
@@ -159,10 +161,11 @@ class RowProgram:
         return jax.tree.unflatten(layout, results)
 
 
-def _thread_count(cost: Cost, size: int) -> int:
+def _thread_count(cost: Cost, size: int, steps: int) -> int:
     """XLA runs a batch of moderate size on one core, so several batches go side by side."""
-    elements = cost.peak * size
-    if cost.uses_lapack or cost.work * size < _WORTH_A_THREAD or elements > 4 * _CACHED_ELEMENTS:
+    elements, work = cost.peak * size, cost.work * size * steps
+    # Concurrent factorisations could deadlock, and XLA itself splits up a large batch.
+    if cost.uses_lapack or work < _WORTH_A_THREAD or elements > 4 * _CACHED_ELEMENTS:
         return 1
     return min(_MAX_ELEMENTS // elements, os.cpu_count() or 1)
 

@@ -85,7 +85,7 @@ def respond(
     ).gaussian
     if frame.is_dense:
         gaussian = full_response(density, optimum, frame, noise)
-        return gaussian and Response(gaussian)
+        return Response(gaussian) if gaussian else None
     columns = response_columns(density, optimum, frame, noise, solved)
     if columns is None:
         return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..numerics.gaussian import DENSE_LIMIT
+from ..numerics.gaussian import Gaussian
 from ..numerics.mixture import moments_of
 from ..posterior.pooled import Posterior
 
@@ -25,14 +25,20 @@ def mass_in_voids(z: np.ndarray, labels: np.ndarray, posterior: Posterior) -> tu
         matched = z[:count].copy()
         for mode in np.unique(labels[:count]):
             ours, theirs = z[labels == mode], posterior.z[posterior.labels == mode]
-            if min(len(ours), len(theirs)) > 10 * target.dim + 10:
+            frame = posterior.sampler.tunings[posterior.order[mode]].frame
+            if min(len(ours), len(theirs)) > (10 * target.dim + 10 if frame.is_dense else 50):
                 members = labels[:count] == mode
-                matched[members] = _moment_matched(matched[members], ours, theirs)
+                matched[members] = _moment_matched(matched[members], ours, theirs, frame)
         share = min(share, np.mean(target.log_density(matched) < floor))
-    return float(share), float(np.sqrt(share * (1 - share) / count))
+    return float(share), float(np.sqrt(share * (1 - share) / min(count, len(z))))
 
 
-def _moment_matched(z: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+def _moment_matched(
+    z: np.ndarray, ours: np.ndarray, theirs: np.ndarray, frame: Gaussian
+) -> np.ndarray:
+    if not frame.is_dense:
+        source, goal = (moments_of(frame.whiten(each)) for each in (ours, theirs))
+        return frame.colour(goal.colour(source.whiten(frame.whiten(z))))
     frame = moments_of(theirs)
     white = frame.whiten(ours)
     values, vectors = np.linalg.eigh(np.atleast_2d(np.cov(white, rowvar=False)))
@@ -41,4 +47,4 @@ def _moment_matched(z: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.n
 
 
 def can_measure_voids(posterior: Posterior) -> bool:
-    return posterior.target.dim <= DENSE_LIMIT and not posterior.target.model.inert.any()
+    return posterior.solved is None and not posterior.target.model.inert.any()

@@ -1,4 +1,4 @@
-"""Seconds for every public call on three models, and memory over 50 audits.
+"""Seconds for every public call on four models, and memory over 50 audits.
 
 python -m tests.benchmarks.interfaces [memory]
 """
@@ -15,12 +15,14 @@ from numpyro.infer import RenyiELBO
 import numpyro_klmodes as klm
 
 from ..helpers import audit, compare, fit, reference, regression, regression_data, repair
+from .large import hierarchy, hierarchy_data
 from .processes import timed
 
 CASES = {
     "5 x 200 regression": (regression, regression_data(200, 5, rho=0.7)),
     "8 modes in 4-d": (klm.models.random_gaussian_mixture(7, 4, 8, spread=10.0), ()),
     "300 x 2,000 regression": (regression, regression_data(2000, 300, rho=0.5)),
+    "hierarchy of 1,000": (hierarchy, (hierarchy_data(1000),)),
 }
 
 

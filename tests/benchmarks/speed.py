@@ -1,6 +1,8 @@
 """Wall-clock time beside the peers, compilation included, each run in a fresh process.
 
-python -m tests.benchmarks.speed POSTERIORDB [--only NAME ...] [--repeats N]      needs blackjax
+python -m tests.benchmarks.speed POSTERIORDB [--only NAME ...] [--repeats N] [--once-above SECONDS]
+
+It needs blackjax.
 """
 
 import argparse
@@ -26,9 +28,9 @@ from .accuracy import errors_against
 from .processes import in_fresh_process, report, timed
 
 KEY = jax.random.key(0)
-SLOW = 10  # seconds; a peer that takes longer is run once
 MANY_RUNS_ON = ("eight_schools", "kidiq", "diamonds")  # 32 runs of SVI take a minute each time
-HOPELESS = 60  # and if 1,000 draws take this long, its ratio is left as a lower bound
+SAMPLERS = ("reference", "blackjax", "numpyro")
+MAX_SD_ERROR = 0.06  # 4.5 errors of a ratio of sds, at an ESS of 4,000 against 10,000 draws
 
 
 def quality(folder, name, samples):
@@ -154,33 +156,35 @@ JOBS = {
 
 
 def measure(options, name):
-    def median(job, *extra, repeats=options.repeats):
-        runs = []
-        while len(runs) < repeats and not (runs and runs[0]["seconds"] > SLOW):
-            runs.append(
-                in_fresh_process("tests.benchmarks.speed", job, options.folder, name, *extra)
-            )
-        return pd.DataFrame(runs).median()
+    """Jobs take turns, so that a drift in the machine's speed falls on all of them alike."""
 
-    ours, whole, fitted, manual = (median(job) for job in ("reference", "audit", "fit", "by_hand"))
-    pilots = {"blackjax": median("blackjax", 1000, repeats=1), "numpyro": manual}
-    # Capped, since a peer with a stuck chain would never catch up.
-    needed = {p: min(int(1000 * ours.ess / pilot.ess), 10_000) for p, pilot in pilots.items()}
-    peers = {p: pilots[p] if pilots[p].seconds > HOPELESS else median(p, needed[p]) for p in pilots}
-    skipped = pd.Series({"seconds": np.nan, "elbo": np.nan})
-    many = median("many_svi_runs") if name in MANY_RUNS_ON else skipped
+    def run(job, *extra):
+        return in_fresh_process("tests.benchmarks.speed", job, options.folder, name, *extra)
+
+    jobs = dict.fromkeys(("reference", "audit", "fit", "by_hand"), ())
+    jobs |= {"many_svi_runs": ()} if name in MANY_RUNS_ON else {}
+    runs = {job: [run(job)] for job in jobs}
+    for peer, pilot in {"blackjax": run("blackjax", 1000), "numpyro": runs["by_hand"][0]}.items():
+        # Capped, since a peer with a stuck chain would never catch up.
+        jobs[peer] = (min(int(1000 * runs["reference"][0]["ess"] / pilot["ess"]), 10_000),)
+        runs[peer] = [run(peer, *jobs[peer])]
+    for _ in range(options.repeats - 1):
+        for job, extra in jobs.items():
+            if runs[job][0]["seconds"] < options.once_above:
+                runs[job].append(run(job, *extra))
+    found = {job: pd.DataFrame(results).median() for job, results in runs.items()}
+    ours, whole, fitted = found["reference"], found["audit"], found["fit"]
+    many = found.get("many_svi_runs", pd.Series({"seconds": np.nan, "elbo": np.nan}))
     return {
         "reference_s": ours.seconds,
         "audit_s": whole.seconds,
         "fit_s": fitted.seconds,
-        "x_blackjax": peers["blackjax"].seconds / ours.seconds,
-        "x_numpyro": peers["numpyro"].seconds / ours.seconds,
-        "x_by_hand": manual.seconds / whole.seconds,
+        **{f"x_{p}": found[p].seconds / ours.seconds for p in ("blackjax", "numpyro")},
+        "x_by_hand": found["by_hand"].seconds / whole.seconds,
         "x_32_svi": many.seconds / fitted.seconds,
         "x_1_svi": whole.svi_seconds / fitted.seconds,
         "x_second_audit": whole.seconds / whole.second_seconds,
-        "sd_error": ours.sd_error,
-        "blackjax_sd_error": peers["blackjax"].sd_error,
+        **{f"{job}_{key}": found[job][key] for job in SAMPLERS for key in ("ess", "sd_error")},
         "elbo_gain": fitted.elbo - many.elbo,
         "converged": fitted.converged,
     }
@@ -204,6 +208,7 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--only", nargs="*", default=posteriordb.WITH_DRAWS)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--once-above", type=float, default=np.inf, metavar="SECONDS")
     options, rows = parser.parse_args(), {}
     for name in options.only:
         rows[name] = measure(options, name)
@@ -217,8 +222,10 @@ def main():
         stats.gmean, nan_policy="omit"
     )
     print(table.round(2).to_string())
-    return print({m: round(import_seconds(m), 2) for m in ("numpyro_klmodes", "numpyro, arviz")})
+    print({m: round(import_seconds(m), 2) for m in ("numpyro_klmodes", "numpyro, arviz")})
+    wrong = table.query("reference_sd_error > @MAX_SD_ERROR or elbo_gain < -0.01 or converged < 1")
+    return f"Too inaccurate to count: {', '.join(wrong.index)}" if len(wrong) else None
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
