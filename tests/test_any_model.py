@@ -316,3 +316,19 @@ def test_a_scale_shared_by_model_and_guide_cancels():
     report = audit(*(handlers.scale(f, 0.01) for f in (regression, guide)), {}, model_args=data)
     assert report.verdict == "trustworthy"
     assert abs(report.kl.total) < 0.01
+
+
+def test_a_stack_of_matrices_does_not_deadlock_the_chains():
+    rng = np.random.default_rng(0)
+    x, y = rng.random((16, 40)), rng.normal(size=(16, 40))
+    kernels = np.exp(-((x[:, :, None] - x[:, None]) ** 2)) + np.eye(40)
+
+    def model():
+        variance = numpyro.sample("variance", dist.InverseGamma(3, 2))
+        with numpyro.plate("series", len(y)):
+            numpyro.sample("y", dist.MultivariateNormal(0.0, variance * kernels), obs=y)
+
+    squares = np.sum(y * np.linalg.solve(kernels, y[..., None])[..., 0])
+    exact = dist.InverseGamma(3 + y.size / 2, 2 + squares / 2)
+    found = reference(model, target_ess=400)
+    assert_moments(found.samples["variance"], exact.mean, exact.variance**0.5, ess=400)

@@ -11,7 +11,6 @@ from jax.extend.core import Literal
 
 from .inputs import same_values
 
-_LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "eig", "svd", "qr"}
 _ASSUMED_WHILE_TRIPS = 10
 _WORK_PER_OPERATION = 10
 
@@ -22,7 +21,6 @@ class Cost:
 
     work: int  # array elements touched
     peak: int  # elements in the largest intermediate
-    uses_lapack: bool
     may_not_halt: bool  # an adaptive solver can run for ever on absurd inputs
 
 
@@ -56,14 +54,6 @@ def _input_dependent(jaxpr: Any) -> Any:
     return SimpleNamespace(eqns=equations)
 
 
-def factorises_in_batches(jaxpr: Any, size: int) -> bool:
-    """Whether LAPACK is handed a stack of at least `size` matrices."""
-    return any(
-        equation.primitive.name in _LAPACK and math.prod(equation.invars[0].aval.shape[:-2]) >= size
-        for equation, _ in _equations(jaxpr)
-    )
-
-
 def same_function(first: Any, second: Any) -> bool:
     """Whether two closed jaxprs have the same equations and the same data."""
     return same_values(first.consts, second.consts) and str(first) == str(second)
@@ -81,7 +71,7 @@ def cost_of(jaxpr: Any) -> Cost:
         work += repeats * (max(touched, size) + _WORK_PER_OPERATION)
         peak = max(peak, size * (1 if repeats == 1 else 2))
         names.add(equation.primitive.name)
-    return Cost(work, peak, bool(names & _LAPACK), "while" in names)
+    return Cost(work, peak, "while" in names)
 
 
 def component_counts(jaxpr: Any) -> set[int]:

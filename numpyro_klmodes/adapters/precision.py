@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .jaxprs import live_variables
+from .lapack import FACTORISATIONS, bind_in_turn
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _LARGE = 10**6  # elements
@@ -56,7 +57,10 @@ def _evaluate(jaxpr: Any, consts: Sequence, args: Sequence) -> list:
             outputs = _evaluate(inner, getattr(inner, "consts", ()), inputs)
         else:
             params = params if opaque else {k: _wide_param(v) for k, v in params.items()}
-            outputs = primitive.bind(*inputs, **params)
+            if primitive.name in FACTORISATIONS:
+                outputs = bind_in_turn(primitive, inputs, params)
+            else:
+                outputs = primitive.bind(*inputs, **params)
             outputs = outputs if primitive.multiple_results else [outputs]
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]

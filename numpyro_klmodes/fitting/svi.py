@@ -47,10 +47,9 @@ class CustomLoss(ELBO):
 
 
 def elbo_loss(target: Target, most_particles: int) -> Any:
-    vectorize = not target.model.cost.uses_lapack
     particles = target.affordable(5e3 * most_particles, 1, most_particles)
     kind = TraceEnum_ELBO if target.model.summed_out else Trace_ELBO
-    return kind(num_particles=particles, vectorize_particles=vectorize)
+    return kind(num_particles=particles)
 
 
 def stacked(params: Mapping, count: int) -> dict[str, Any]:

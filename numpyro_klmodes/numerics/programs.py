@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..adapters.jaxprs import Cost, cost_of, factorises_in_batches
+from ..adapters.jaxprs import Cost, cost_of
 from ..adapters.precision import WideFunction
 
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
@@ -105,28 +105,23 @@ class RowProgram:
         def size_for(cost: Cost) -> int:
             return _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
 
-        def together(rows: Any, *shared: Any) -> Any:
+        def batched(rows: Any, *shared: Any) -> Any:
             return jax.vmap(lambda row: function(row, *shared))(rows)
 
-        def in_turn(rows: Any, *shared: Any) -> Any:
-            return jax.lax.map(lambda row: function(row, *shared), rows)
-
-        def trace(batched: Callable, size: int) -> WideFunction:
+        def trace(size: int) -> WideFunction:
             self._size = size
             batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (size, *leaf.shape)), row)
             return WideFunction(batched, batch, *shared)
 
-        traced = trace(together, size_for(replace(cost, work=width, peak=width) if width else cost))
+        traced = trace(size_for(replace(cost, work=width, peak=width) if width else cost))
         if width:
             cost = cost_of(traced.jaxpr)
             cost = replace(cost, work=cost.work // self._size + 1, peak=cost.peak // self._size + 1)
             if cost.peak * self._size > 8 * _CACHED_ELEMENTS:
-                traced = trace(together, min(size_for(cost), self._size))
-        if self._size > 1 and factorises_in_batches(traced.jaxpr, self._size):
-            traced = trace(in_turn, self._size)  # or JAX's CPU threads can deadlock
+                traced = trace(min(size_for(cost), self._size))
         # Unoptimised code compiles sooner, which pays only if there is little to run.
         self._program = Program(traced, workshop, devices, int(not width or cost.peak > 100))
-        self._threads = _thread_count(cost, self._size, steps) if len(devices) == 1 else 1
+        self._threads = 1 if len(devices) > 1 else _thread_count(cost, self._size, steps)
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         leaves, structure = jax.tree.flatten(rows)
@@ -162,10 +157,9 @@ class RowProgram:
 
 
 def _thread_count(cost: Cost, size: int, steps: int) -> int:
-    """XLA runs a batch of moderate size on one core, so several batches go side by side."""
+    """XLA splits up only a large batch, so smaller ones go side by side."""
     elements, work = cost.peak * size, cost.work * size * steps
-    # Concurrent factorisations could deadlock, and XLA itself splits up a large batch.
-    if cost.uses_lapack or work < _WORTH_A_THREAD or elements > 4 * _CACHED_ELEMENTS:
+    if work < _WORTH_A_THREAD or elements > 4 * _CACHED_ELEMENTS:
         return 1
     return min(_MAX_ELEMENTS // elements, os.cpu_count() or 1)
 
