@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 from numpyro_klmodes.numerics.keys import as_key
 
-from .helpers import audit, density_model
+from .helpers import audit, compare, density_model
 
 
 def test_bits_are_splitmix64():
@@ -32,6 +33,15 @@ def test_related_keys_give_independent_normal_draws():
         )
     assert np.abs(np.corrcoef(draws.T) - np.eye(10)).max() < 4.5 / count**0.5
     assert stats.kstest(draws.ravel(), "norm").pvalue > 1e-4
+
+
+def test_a_model_may_use_the_poisson_sampler():
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        if (key := numpyro.prng_key()) is not None:
+            numpyro.deterministic("replicate", jax.random.poisson(key, jax.numpy.exp(x)))
+
+    assert compare(model, [AutoNormal], var_names="x")["AutoNormal"].verdict == "trustworthy"
 
 
 def test_a_guide_may_use_the_poisson_sampler():

@@ -11,7 +11,7 @@ from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 import numpyro_klmodes as klm
 
-from .helpers import audit, codes, compare, equicorrelated, fixed_guide, repair
+from .helpers import audit, codes, compare, density_model, equicorrelated, fixed_guide, repair
 
 
 def test_linear_response_is_exact_for_a_gaussian():
@@ -40,6 +40,32 @@ def test_unconfirmed_numbers_are_not_the_posteriors():
     assert report.variance["local_sd"].notna().all()
     assert "posterior_sd" not in str(report)
     assert len(report.plot().axes) > 1
+
+
+@pytest.mark.parametrize("dim", [100, 520])
+def test_a_fault_that_no_coordinate_shows_is_not_confirmed(dim):
+    model = density_model(lambda x: -x @ x / 2 - abs(x.sum()) / dim**0.5 / 0.3, (dim,))
+    prior = fixed_guide(x=dist.Normal(0, np.ones(dim)).to_event(1))
+    report = audit(model, prior, {}, reference="local")  # the sum's sd is 0.36 of the prior's
+    assert report.verdict != "trustworthy"
+    assert not report.reference.reliable
+
+
+def test_a_derived_row_is_confirmed_on_its_own():
+    def log_density(x):  # the squared radius has 0.73 of the sd that the Gaussian gives it
+        return -x @ x / 2 - (x @ x - 100) ** 2 / 450
+
+    guide = fixed_guide(x=dist.Normal(0, np.ones(100)).to_event(1))
+    rows = audit(
+        density_model(log_density, (100,)),
+        guide,
+        {},
+        reference="local",
+        derived=lambda draw: {"radius": draw["x"] @ draw["x"], "double": 2 * draw["x"][0]},
+    ).variance
+    assert rows["confirmed"].drop("radius").all()
+    assert not rows.loc["radius", "confirmed"]
+    assert rows.loc["radius", "verdict"] == "inconclusive"
 
 
 SHARDED = """

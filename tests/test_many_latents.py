@@ -88,6 +88,12 @@ def test_a_tight_constraint_slows_neither_nuts_nor_fit_and_is_checked():
     assert max(map(len, lines)) <= 100
 
 
+def test_a_constraint_with_no_curvature_is_checked():
+    model = density_model(lambda x: -x @ x / 2 - jnp.abs(x.sum()) / DIM**0.5 / 0.3, (DIM,))
+    report = audit(model, fixed_guide(x=dist.Normal(0, np.ones(DIM)).to_event(1)), {})
+    assert (report.verdict, codes(report)[0]) == ("unreliable", "too_wide_jointly")
+
+
 def test_a_guide_pinched_along_one_direction_fails():
     axis = np.ones(DIM) / DIM**0.5
     pinched = dist.MultivariateNormal(0.0, np.eye(DIM) - 0.99 * np.outer(axis, axis))

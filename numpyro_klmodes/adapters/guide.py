@@ -107,8 +107,10 @@ class FlatGuide:
         return self._initial()
 
     @property
-    def is_hand_written(self) -> bool:
-        return not all(isinstance(part, autoguide.AutoGuide) for part in parts_of(self.guide))
+    def may_use_any_sampler(self) -> bool:
+        """Whether the user's own code gets to see a random key."""
+        modules = (type(part).__module__ for part in parts_of(self.guide))
+        return self.model.asks_for_keys or not all(m.startswith(_KNOWN_GUIDES) for m in modules)
 
     def _read_sites(self, params: Mapping) -> dict[str, Any]:
         def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
@@ -237,6 +239,7 @@ class FlatGuide:
         return Draw(values, z, log_q + log_det, inside)
 
 
+_KNOWN_GUIDES = ("numpyro.infer.autoguide", "numpyro_klmodes.fitting")
 _POSITIVE = (constraints.positive, constraints.softplus_positive)
 _AUXILIARY_GUIDES = (
     autoguide.AutoDAIS,

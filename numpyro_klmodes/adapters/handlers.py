@@ -25,9 +25,11 @@ class exact_density(Messenger):
 class fixed_keys(Messenger):
     """Answer `numpyro.prng_key()` as NumPyro's own NUTS does."""
 
+    was_asked = False
+
     def process_message(self, msg: dict) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
-            msg["value"] = jax.random.key(0)
+            msg["value"], self.was_asked = jax.random.key(0), True
 
 
 def prior_or_uniform(site: dict) -> Any:

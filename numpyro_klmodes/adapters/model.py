@@ -168,12 +168,13 @@ class FlatModel:
         )
 
     def _log_density(self, z: jax.Array) -> jax.Array:
-        model = fixed_keys(self._exact)
+        model = keys = fixed_keys(self._exact)
         if self.summed_out:
             funsor = self._funsor()
             model = funsor.enum(funsor.config_enumerate(model), -self._plate_nesting - 1)
         free = self.split(z)
         energy = potential_energy(model, self.args, self.kwargs, free, enum=bool(self.summed_out))
+        self.asks_for_keys = keys.was_asked
         if self.inert.any():  # any proper density will do, and leaves the evidence as it is
             energy -= jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
         return -jnp.asarray(energy, z.dtype)

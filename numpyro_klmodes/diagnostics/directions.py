@@ -64,6 +64,7 @@ def _extreme_directions(
     if count > dim:
         lifted = operator(lambda v: q.T @ (q @ v) + v)  # the tolerance is relative
         found.append(eigsh(lifted, 1, which="SA", v0=start, tol=0.01)[1].T)
+    suspects = suspects / np.linalg.norm(suspects, axis=1, keepdims=True).clip(1e-300)
     if len(basis := linalg.orth(suspects.T).T):
         found.append(_extreme_ratios(q @ basis.T, p @ basis.T) @ basis)
     return np.concatenate(found)

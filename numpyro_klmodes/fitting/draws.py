@@ -49,7 +49,7 @@ class GuideSampler:
         self.flat, self.target = flat, target
 
         def draw(key: jax.Array, params: Mapping) -> Draw:
-            return flat.draw(as_key(key, for_any_sampler=flat.is_hand_written), params)
+            return flat.draw(as_key(key, for_any_sampler=flat.may_use_any_sampler), params)
 
         params = flat.traced_params(example_params)
         self._program = target.light_rows(draw, EXAMPLE_KEY, params)

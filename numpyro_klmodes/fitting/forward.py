@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..numerics.gaussian import DENSE_LIMIT
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian, refit
 from ..numerics.mixture import Mixture, fit_mixture, moments_of, single
 from ..posterior.estimate import estimate_posterior, start_compiling
 from ..posterior.pooled import TARGET_ESS, Budget, Posterior
@@ -32,10 +32,8 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     if isinstance(guide, AutoGaussianMixture):
         mixture = mixture_of(posterior, guide.num_components, dense=guide.covariance != "diagonal")
         return fitter.solution_at(mixture_params(guide, mixture), sound)
-    layout = fitter.sampler.layout
-    has_moments = layout and (layout.family == "diagonal" or target.dim <= DENSE_LIMIT)
-    if layout and has_moments and fitter.sampler.shares_coordinates(fitter.rng):
-        moments = moments_of(posterior.z, dense=layout.family != "diagonal")
+    layout = fitter.sampler.layout if fitter.sampler.shares_coordinates(fitter.rng) else None
+    if layout and (moments := _moments(posterior, correlated=layout.family != "diagonal")):
         return fitter.solution_at(write_gaussian(layout, moments, forward=True), sound)
 
     def loss(key: jax.Array, params: Mapping) -> jax.Array:
@@ -55,6 +53,14 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     best = int(runs.final_losses().argmin())
     converged = sound and bool(runs.converged[best])
     return fitter.solution_at(runs.params_of(best), converged, runs.losses[best])
+
+
+def _moments(posterior: Posterior, *, correlated: bool) -> Gaussian | None:
+    z = posterior.z
+    if not correlated or z.shape[1] <= DENSE_LIMIT:
+        return moments_of(z, dense=correlated)
+    frame = posterior.sampler.tunings[posterior.order[0]].frame
+    return refit(frame, z, len(z) / 3) if len(posterior.order) == 1 else None
 
 
 def mixture_of(posterior: Posterior, count: int, *, dense: bool = True) -> Mixture:

@@ -62,8 +62,10 @@ def converge(
         start = fit.gaussian
         if count == 8 and dim > DENSE_LIMIT:
             frame = _converge_low_rank(target, rng, start, None, (8,)).gaussian
-            density = without_cross_terms(density, frame)
-            start = Gaussian(frame.loc, frame.conditional_sd)
+            # So few draws blur the scales, and with them any tight axis.
+            curvature = Gaussian(frame.loc, frame.root / frame.root.right)
+            density = without_cross_terms(density, curvature)
+            start = Gaussian(frame.loc, curvature.conditional_sd)
     return fit
 
 

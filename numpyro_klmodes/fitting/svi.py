@@ -74,7 +74,7 @@ class ManyStarts:
             params, step_size, key, point = row
             loss = make_loss(point)
             svi = SVI(target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
-            key = as_key(key, for_any_sampler=flat.is_hand_written)
+            key = as_key(key, for_any_sampler=flat.may_use_any_sampler)
             first = svi.init(key, *args, init_params=params, **kwargs)
             origin, unravel = ravel_pytree(svi.optim.get_params(first.optim_state))
 

@@ -136,6 +136,18 @@ def without_cross_terms(density: Density, model: Gaussian) -> Density:
     return controlled
 
 
+def unexplained_axes(density: Density, model: Gaussian, z: np.ndarray, count: int) -> np.ndarray:
+    """Rows of weights on the coordinates, along which the gradient most departs from `model`'s.
+
+    Unlike a Hessian at a few points, this sees kinks and narrow cores.
+    """
+    residuals = model.pull(density(z)[1]) + model.whiten(z) if len(z) else z
+    residuals = residuals[np.isfinite(residuals).all(axis=1)]
+    axes = np.linalg.eigh(residuals @ residuals.T)[1].T[::-1][: min(count, model.dim)] @ residuals
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True).clip(1e-300)
+    return Gaussian(model.loc, model.inverse_root).pull(axes)
+
+
 def gain_left(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> float:
     """About the ELBO that a full covariance would add, if that is little."""
     probes = rng.choice([-1.0, 1.0], (8, gaussian.dim))

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..adapters.draws import read_draws
 from ..numerics.chains import NUM_CHAINS, spread_effective_size
+from .confirmation import Reweighting
 from .masses import Masses
 from .modes import Modes
 from .partition import Assignment
@@ -51,6 +52,7 @@ class Posterior:
     problems: tuple[str, ...] = ()  # every reason not to rely on the draws
     method: str = "nuts"
     solved: np.ndarray | None = None  # the coordinates whose spread is known, if not all
+    reweightings: tuple[Reweighting, ...] = ()  # that confirmed a local reference's modes
 
     @property
     def target(self) -> Target:

@@ -77,7 +77,7 @@ class Target:
     @cached_property
     def prior_program(self) -> RowProgram:
         def draw(key: jax.Array) -> jax.Array:
-            return self.model.prior_draw(as_key(key))
+            return self.model.prior_draw(as_key(key, for_any_sampler=self.model.asks_for_keys))
 
         return self.light_rows(draw, EXAMPLE_KEY)
 

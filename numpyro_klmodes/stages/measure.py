@@ -11,10 +11,13 @@ from ..diagnostics.marginals import Design, compare_sites
 from ..diagnostics.modes import missed_mass, with_guide_mass
 from ..diagnostics.verdict import Check, Judgement, ratio_check, row_checks, share_check
 from ..fitting.draws import GuideDraws
+from ..numerics.gaussian import DENSE_LIMIT
+from ..posterior.confirmation import AGREEMENT
 from ..posterior.pooled import Posterior
 from ..results.verdicts import Tolerances, Verdict
 from .quantities import Quantities
 from .reference import mode_table
+from .suspects import suspect_directions
 from .voids import can_measure_voids, mass_in_voids
 
 _MIN_USABLE_DRAWS = 200
@@ -53,7 +56,9 @@ def measure(
     chosen = quantities.coordinates()
     if posterior.solved is not None:
         chosen = np.intersect1d(chosen, posterior.solved)
-        rows = _without_unsolved(rows, posterior, quantities)
+        _blank(rows, _unsolved(posterior, quantities))
+    if posterior.reweightings:
+        _blank(rows, _unconfirmed(posterior, quantities, reference_values))
     excused = _depends_on_labelling(posterior, quantities) if posterior.labels_switch else False
     checks = row_checks(rows, tolerances, doubted=doubted, excused=excused)
     checks["outside_support"] = _support_check(draws, zero_density, tolerances)
@@ -70,11 +75,11 @@ def measure(
         names = quantities.coordinate_labels()
         rows = rows.join(_mean_field_columns(reference, modes, names))
         guide = guide if usable.all() else guide.subset(usable)
+        large = len(chosen) > DENSE_LIMIT
+        suspects = suspect_directions(posterior, reference) if large else z[:0]
         if len(chosen) < posterior.target.dim:
             guide, reference = (replace(side, z=side.z[:, chosen]) for side in (guide, reference))
-        joint, weights = directions.worst_directions(
-            guide, reference, _low_rank_axes(posterior)[:, chosen]
-        )
+        joint, weights = directions.worst_directions(guide, reference, suspects[:, chosen])
         loadings = [pd.Series(row, names[chosen]) for row in weights]
         joint.index = pd.Index(list(map(_describe, loadings, joint["mode"])))
         blurred = doubted or bool(np.any(excused))
@@ -96,13 +101,6 @@ def measure(
                 *share, tolerances.kolmogorov, "the guide", doubted=blurred
             )
     return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
-
-
-def _low_rank_axes(posterior: Posterior) -> np.ndarray:
-    """The combinations of coordinates that the curvature shows to be unusually tight or loose."""
-    frames = [posterior.sampler.tunings[mode].frame for mode in posterior.order[:4]]
-    axes = [frame.root.axes / frame.root.left for frame in frames if frame.is_low_rank]
-    return np.concatenate([np.empty((0, posterior.target.dim)), *axes])
 
 
 def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.ndarray, tuple, tuple]:
@@ -131,16 +129,26 @@ def _depends_on_labelling(posterior: Posterior, quantities: Quantities) -> np.nd
     return _differ(quantities(latents), quantities(symmetry.relabel(latents, cycle)))
 
 
-def _without_unsolved(
-    rows: pd.DataFrame, posterior: Posterior, quantities: Quantities
-) -> pd.DataFrame:
-    """Blank the rows that move with a coordinate whose spread linear response did not find."""
+def _blank(rows: pd.DataFrame, unknown: np.ndarray) -> None:
+    rows.loc[unknown, rows.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])] = np.nan
+
+
+def _unsolved(posterior: Posterior, quantities: Quantities) -> np.ndarray:
+    """The rows that move with a coordinate whose spread linear response did not find."""
     z = posterior.z[:4]
     held = posterior.z[4:8].copy()
     held[:, posterior.solved] = z[:, posterior.solved]
-    unknown = _differ(*(quantities(posterior.target.constrain(x)) for x in (z, held)))
-    rows.loc[unknown, rows.columns.difference(["guide_mean", "guide_sd", "heavy_tailed"])] = np.nan
-    return rows
+    return _differ(*(quantities(posterior.target.constrain(x)) for x in (z, held)))
+
+
+def _unconfirmed(posterior: Posterior, quantities: Quantities, values: dict) -> np.ndarray:
+    """The deterministic and derived rows that reweighting moves, though it moves no latent."""
+    moved = {name: np.zeros(value[0].size, bool) for name, value in values.items()}
+    for reweighting in posterior.reweightings:
+        for name, value in quantities(reweighting.values).items():
+            if name not in reweighting.values:
+                moved[name] |= reweighting.gaps(value) > AGREEMENT
+    return np.concatenate(list(moved.values()))
 
 
 def _differ(before: dict[str, np.ndarray], after: dict[str, np.ndarray]) -> np.ndarray:
