@@ -50,6 +50,27 @@ def test_global_parameters_of_a_large_hierarchy_are_confirmed():
     assert peak < 2**30  # one square matrix would take half of this
 
 
+def test_a_non_centred_hierarchy_is_one_confirmed_mode():
+    # Its density peaks at a large tau, far from all the mass.
+    count = 8000
+    y = np.random.default_rng(0).normal(1, 3.25**0.5, count)
+
+    def model():
+        mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfNormal(5))
+        with numpyro.plate("groups", count):
+            effect = numpyro.sample("effect", dist.Normal())
+            numpyro.sample("y", dist.Normal(mu + tau * effect, 1), obs=y)
+
+    guide = fixed_guide(
+        mu=dist.Normal(), tau=dist.LogNormal(), effect=dist.Normal(0, np.ones(count)).to_event(1)
+    )
+    report = audit(model, guide, {}, reference="local", var_names=["mu", "tau"])
+    total = y.var()  # of a group, with its effect integrated out
+    exact = np.array([total**0.5, total / (2 * (total - 1)) ** 0.5]) / count**0.5
+    np.testing.assert_allclose(report.variance["posterior_sd"], exact, rtol=0.03)
+    assert len(report.modes) == 1
+
+
 def test_one_shared_factor_is_measured_explained_and_repaired():
     covariance = np.outer(SCALES, SCALES) * (1 + np.eye(DIM))
 

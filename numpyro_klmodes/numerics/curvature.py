@@ -18,18 +18,19 @@ _NOTABLE = np.log(1.2)  # an eigenvalue's ratio to the bulk
 _STIFF = 20.0  # and the ratio from which it drowns an estimate of the diagonal
 _MAX_STRETCH = 1e3
 _NOISE_FLOOR = 0.15  # of a log curvature, which so few draws fix no better
+_FAR_OFF = 1.5  # and the log curvature that is worth correcting in a single coordinate
 _RESCALINGS = 5
+_FAR_MOVE, _MAX_MOVES = 25.0, 5  # the squared distance, in sds, that outdates the curvature
 
 
 def _hessian_product(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> Product:
-    """Of minus the log density, averaged over draws from `gaussian`."""
+    """Of minus the log density, averaged over draws from `gaussian`, for rows of about one sd."""
     points = gaussian.colour(matched_noise(rng, _DRAWS, gaussian.dim))
     at_points = density(points)[1].mean(axis=0)
 
     def product(vectors: np.ndarray) -> np.ndarray:
-        steps = _STEP / np.linalg.norm(gaussian.whiten(gaussian.loc + vectors), axis=1)[:, None]
-        slopes = [density(points + shift)[1].mean(axis=0) for shift in steps * vectors]
-        return np.nan_to_num((at_points - slopes) / steps, posinf=0, neginf=0)
+        slopes = [density(points + _STEP * vector)[1].mean(axis=0) for vector in vectors]
+        return np.nan_to_num((at_points - slopes) / _STEP, posinf=0, neginf=0)
 
     return product
 
@@ -61,33 +62,43 @@ def _outliers(
 def _log_diagonal(
     product: Product, scale: np.ndarray, axes: np.ndarray, rng: np.random.Generator, count: int
 ) -> np.ndarray:
-    """Of the scaled curvature off the `axes`, by Hutchinson's probes, shrunk by its noise."""
-    probes = rng.choice([-1.0, 1.0], (count, scale.size))
-    probes -= probes @ axes.T @ axes
-    images = scale * product(scale * probes)
-    images -= images @ axes.T @ axes
-    prior = 0.01 * count  # for a coordinate that the axes cover
-    weight = np.sum(probes**2, axis=0) + prior
-    diagonal = np.abs((np.sum(probes * images, axis=0) + prior) / weight).clip(_MAX_STRETCH**-2)
+    """Of the scaled curvature off the `axes`: by Hutchinson's probes, and exactly where far off."""
+
+    def projected(probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        probes = probes - probes @ axes.T @ axes
+        images = scale * product(scale * probes)
+        return probes, images - images @ axes.T @ axes
+
+    probes, images = projected(rng.choice([-1.0, 1.0], (count, scale.size)))
+    weight = np.sum(probes**2, axis=0)
+    diagonal = np.abs(np.sum(probes * images, axis=0) / weight).clip(_MAX_STRETCH**-4)
     noise = np.mean((images / diagonal - probes) ** 2, axis=0) / weight + _NOISE_FLOOR**2
     centre = np.median(np.log(diagonal))
     gap = np.log(diagonal) - centre
-    return centre + gap * (1 - 2 * noise / (gap**2).clip(1e-300)).clip(0)
+    shrunk = centre + gap * (1 - 2 * noise / (gap**2).clip(1e-300)).clip(0)
+    # A global parameter is tied to so many others that probes say little about it.
+    doubt = gap**2 + noise
+    worst = np.argsort(-doubt)[: min(count, np.count_nonzero(doubt > _FAR_OFF**2 / 4))]
+    if len(worst):
+        probes, images = projected(1.0 * (np.arange(scale.size) == worst[:, None]))
+        exact = np.sum(probes * images, axis=1) / np.sum(probes**2, axis=1)
+        shrunk[worst] = np.log(np.abs(exact).clip(_MAX_STRETCH**-4))
+    return np.nan_to_num(shrunk)
 
 
 def _curvature_root(
     density: Density, gaussian: Gaussian, rng: np.random.Generator, products: int
 ) -> LowRankRoot:
     # A stiff axis hides the true scales, which show only once it is taken out.
-    product, scale = _hessian_product(density, gaussian, rng), gaussian.bulk_sd
+    product = _hessian_product(density, gaussian, rng)
+    scale = np.maximum(gaussian.bulk_sd, 1e-8 * np.abs(gaussian.loc))  # or steps are rounded away
     axes, values, bulk = _outliers(product, scale, rng, products)
     for _ in range(_RESCALINGS):
-        log_diagonal = _log_diagonal(
-            product, scale, axes[values > _STIFF * bulk], rng, products // 4
-        )
-        if np.mean(log_diagonal**2) < _NOISE_FLOOR**2:
+        stiff = axes[(values > _STIFF * bulk) & (np.max(axes**2, axis=1) < 0.4)]
+        change = _log_diagonal(product, scale, stiff, rng, products // 4)
+        if np.mean(change**2) < _NOISE_FLOOR**2 and np.abs(change).max() < _FAR_OFF:
             break
-        scale = scale * np.exp(-log_diagonal / 2)
+        scale = scale * np.exp(-change / 2)
         axes, values, bulk = _outliers(product, scale, rng, products)
     return LowRankRoot(scale, axes, values**-0.5, np.ones(scale.size))
 
@@ -109,14 +120,25 @@ def fit_low_rank(
         value = density(gaussian.colour(trial))[0].mean() + gaussian.entropy
         return value if np.isfinite(value) else -np.inf
 
-    with np.errstate(all="ignore"):
-        root = _curvature_root(density, start, rng, products)
-        # Far from a Gaussian, as in a funnel, the curvature overstates how far an axis reaches.
-        roots = [replace(root, factors=np.minimum(root.factors, root.factors**p)) for p in (1, 0.5)]
-        best = max([start.correlated(), *(Gaussian(start.loc, r) for r in roots)], key=elbo)
-    return fit_gaussian(
-        density, best, noise, tolerance=tolerance, max_rounds=4, evaluations_per_round=evaluations
-    )
+    for _ in range(_MAX_MOVES):
+        with np.errstate(all="ignore"):
+            root = _curvature_root(density, start, rng, products)
+            # Far from a Gaussian, as in a funnel, the curvature overstates an axis's reach.
+            factors = (np.minimum(root.factors, root.factors**power) for power in (1, 0.5))
+            guesses = [Gaussian(start.loc, replace(root, factors=each)) for each in factors]
+            best = max([*guesses, start.correlated()], key=elbo)
+        fit = fit_gaussian(
+            density,
+            best,
+            noise,
+            tolerance=tolerance,
+            max_rounds=4,
+            evaluations_per_round=evaluations,
+        )
+        if fit.elbo == -np.inf or fit.ran_away or fit.gaussian.distance2(start.loc) < _FAR_MOVE:
+            break
+        start = fit.gaussian
+    return fit
 
 
 def without_cross_terms(density: Density, model: Gaussian) -> Density:

@@ -107,7 +107,7 @@ def fit_gaussian(
                 newton,
                 noise,
                 free_scale=rank is None and not rigid,
-                flat=np.sqrt(tolerance) / 3,
+                flat=np.sqrt(tolerance / max(9, start.dim / 50)),  # many small slopes add up
                 max_evaluations=evaluations_per_round,
             )
             if elbo - result.elbo < tolerance:

@@ -183,14 +183,12 @@ class Search:
         return nearest if near and np.all(elbos > shoulders - _VALLEY) else None
 
     def _fit(self, seed: Gaussian) -> GaussianFit:
-        tolerance = 0.01 + seed.dim / 200
-
         def fit(start: Gaussian, noise: np.ndarray, **options: Any) -> GaussianFit:
             return fit_gaussian(
                 self._target.with_gradients,
                 start,
                 noise,
-                tolerance=tolerance,
+                tolerance=0.01 + start.dim / 200,
                 stop=lambda gaussian: self._twin(gaussian) is not None,
                 **options,
             )
@@ -211,7 +209,7 @@ class Search:
                     self._few_draws,
                     self._rng,
                     products=self._target.hessian_products,
-                    tolerance=tolerance,
+                    tolerance=0.1,
                     evaluations=evaluations,
                 )
         evaluations = self._target.affordable(2e8 / len(self._noise), 5, 25)
