@@ -6,6 +6,7 @@ It needs blackjax.
 """
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -87,8 +88,9 @@ def run_blackjax(model, kwargs, draws):
     return jax.tree.map(lambda *draws: np.stack(draws), *chains)
 
 
-def sampler_job(sample):
+def sampler_job(sample, library="numpyro"):
     def job(folder, name, model, kwargs, *options):
+        importlib.import_module(library)  # before the clock starts
         results = {}
         with timed(results):
             samples = sample(model, kwargs, *options)
@@ -150,7 +152,7 @@ JOBS = {
         )
     ),
     "numpyro": sampler_job(run_numpyro),
-    "blackjax": sampler_job(run_blackjax),
+    "blackjax": sampler_job(run_blackjax, "blackjax"),
     **{job.__name__: job for job in (audit, by_hand, fit, many_svi_runs)},
 }
 
@@ -190,14 +192,14 @@ def measure(options, name):
     }
 
 
-def import_seconds(modules):
-    timings = [{} for _ in range(5)]
+def import_seconds():
+    timings = [{} for _ in range(7)]
     for results in timings:
-        with timed(results):
-            subprocess.run(
-                [sys.executable, "-c", f"import {modules}"], check=True, capture_output=True
-            )
-    return np.median([results["seconds"] for results in timings])
+        for modules in ("numpyro_klmodes", "numpyro, arviz"):
+            command = [sys.executable, "-c", f"import {modules}"]
+            with timed(results, modules):
+                subprocess.run(command, check=True, capture_output=True)
+    return pd.DataFrame(timings).median()
 
 
 def main():
@@ -222,7 +224,7 @@ def main():
         stats.gmean, nan_policy="omit"
     )
     print(table.round(2).to_string())
-    print({m: round(import_seconds(m), 2) for m in ("numpyro_klmodes", "numpyro, arviz")})
+    print(import_seconds().round(2).to_string())
     wrong = table.query("reference_sd_error > @MAX_SD_ERROR or elbo_gain < -0.01 or converged < 1")
     return f"Too inaccurate to count: {', '.join(wrong.index)}" if len(wrong) else None
 
