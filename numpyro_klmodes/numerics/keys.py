@@ -1,7 +1,7 @@
 """Random keys for compiled programs, from SplitMix64 (Steele, Lea and Flood, 2014).
 
 On a CPU, each use of JAX's default generator compiles to a loop of its own. Together those loops
-are a third of NUTS's compile time, and most of an SVI step on a small model.
+are a third of NUTS's compile time.
 """
 
 import math

@@ -31,7 +31,7 @@ class Response:
 class _PartialResponse(Response):
     """Solved coordinates are Gaussian, and the means and log scales of the others follow them.
 
-    Following in scale is what lets importance sampling work on a hierarchy of any size.
+    Following in scale is what lets importance sampling work on a large hierarchy.
     """
 
     solved: np.ndarray  # a mask
