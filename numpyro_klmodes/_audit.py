@@ -6,7 +6,8 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .numerics.threads import with_serial_blas
+from .adapters.particles import is_stein_result, particle_mixture
+from .numerics.threads import exclusive
 from .results.fit import Fit
 from .results.report import Report
 from .results.verdicts import Tolerances
@@ -15,7 +16,7 @@ from .stages.reference import target_for
 from .stages.subject import Subject, without_shared_scale
 
 
-@with_serial_blas
+@exclusive
 def audit(
     rng_key: Any,
     model: Callable,
@@ -42,7 +43,7 @@ def audit(
     model, guide
         As passed to `SVI`. Neither is changed.
     params
-        The `SVIRunResult`, its `params`, or a `Fit`.
+        The `SVIRunResult`, its `params`, a `Fit`, or the result of a SteinVI run.
     model_args, model_kwargs
         The arguments that `svi.run` passed on to the model.
     reference
@@ -63,9 +64,11 @@ def audit(
     """
     rng = generator_from(rng_key)
     divergence = params.divergence if isinstance(params, Fit) else None
-    params = checked_params(params.params if isinstance(params, Fit) else params)
+    is_stein = is_stein_result(params)
+    params = checked_params(params.params if is_stein or isinstance(params, Fit) else params)
     options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
     flat = FlatModel(model, model_args, model_kwargs, fixed=params)
+    guide = particle_mixture(guide, flat, params) if is_stein else guide
     flat, guide = without_shared_scale(flat, guide, params)
     target = target_for(flat, reference)
     auditor = Auditor(target, rng, reference, options)

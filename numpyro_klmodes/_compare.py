@@ -7,7 +7,7 @@ from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .numerics.threads import with_serial_blas
+from .numerics.threads import exclusive
 from .results.comparison import Comparison
 from .results.verdicts import Tolerances
 from .stages.auditor import Auditor, Options
@@ -15,7 +15,7 @@ from .stages.entries import as_comparison, fitted, named_entries, shared_model_p
 from .stages.reference import target_for
 
 
-@with_serial_blas
+@exclusive
 def compare(
     rng_key: Any,
     model: Callable,

@@ -7,13 +7,13 @@ from numpyro.infer.autoguide import AutoNormal
 
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .numerics.threads import with_serial_blas
-from .posterior.target import Target
+from .numerics.threads import exclusive
+from .posterior.periodic import target_of
 from .results.fit import Fit
 from .stages.fits import check_fit_options, fit_guide
 
 
-@with_serial_blas
+@exclusive
 def fit(
     rng_key: Any,
     model: Callable,
@@ -46,7 +46,7 @@ def fit(
     """
     rng = generator_from(rng_key)
     check_fit_options(init, num_starts, divergence)
-    target = Target(FlatModel(model, model_args, model_kwargs))
+    target = target_of(FlatModel(model, model_args, model_kwargs))
     return fit_guide(
         guide,
         target,

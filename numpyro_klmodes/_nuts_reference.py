@@ -6,16 +6,16 @@ from typing import Any
 from .adapters.guide import checked_params
 from .adapters.inputs import check_count, generator_from
 from .adapters.model import FlatModel
-from .numerics.threads import with_serial_blas
+from .numerics.threads import exclusive
 from .posterior.estimate import estimate_posterior, start_compiling
+from .posterior.periodic import target_of
 from .posterior.pooled import MAX_DRAWS, TARGET_ESS, Budget
-from .posterior.target import Target
 from .results.reference import Reference
 from .stages.quantities import Quantities
 from .stages.reference import as_reference
 
 
-@with_serial_blas
+@exclusive
 def nuts_reference(
     rng_key: Any,
     model: Callable,
@@ -51,7 +51,7 @@ def nuts_reference(
     if max_gradients is not None:
         check_count("max_gradients", max_gradients)
     fixed = None if params is None else checked_params(params)
-    target = Target(FlatModel(model, model_args, model_kwargs, fixed))
+    target = target_of(FlatModel(model, model_args, model_kwargs, fixed))
     start_compiling(target)
     quantities = Quantities(target, coords=coords, dims=dims)
     budget = Budget(target_ess, max_draws, max_gradients)

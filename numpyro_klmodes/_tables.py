@@ -9,11 +9,13 @@ from .adapters.draws import RawDraws, read_draws, shared_shapes
 from .diagnostics.marginals import Design, compare_sites
 from .diagnostics.modes import with_guide_mass
 from .diagnostics.verdict import Judgement, public_rows, row_checks
+from .numerics.threads import exclusive
 from .render.arviz import Labels
 from .results.reference import Reference
 from .results.verdicts import Tolerances
 
 
+@exclusive
 def variance_table(
     guide_draws: Any,
     reference_draws: Any,

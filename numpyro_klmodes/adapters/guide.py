@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,12 @@ from numpyro.infer.util import log_density
 from numpyro.primitives import Messenger
 
 from . import inputs
-from .guide_setup import parts_of, set_up_copy
-from .handlers import exact_density
+from .guide_setup import for_drawing, parts_of, set_up_copy
+from .handlers import all_rows, stored_value
+from .identity import fingerprint
+from .jaxprs import inputs_read
 from .model import FlatModel
-from .sites import is_data, is_latent
+from .sites import is_data, is_latent, is_stored, masks_of
 
 POINT_MASS = "the guide is a point mass"
 
@@ -72,12 +74,10 @@ def flat_latent(guide: autoguide.AutoContinuous, values: Mapping) -> jax.Array:
     return jnp.concatenate([biject_to(s).inv(values[name]).ravel() for name, s in supports.items()])
 
 
-def _common_scale(sites: list[dict]) -> float:
+def _common_scale(scales: list) -> float:
     """The factor by which `handlers.scale` multiplies every site; NaN if there is no one such."""
-    scales = [1.0 if site["scale"] is None else site["scale"] for site in sites]
-    if any(isinstance(scale, jax.core.Tracer) or np.ndim(scale) for scale in scales):
-        return np.nan
-    return float(scales[0]) if np.allclose(scales, scales[0], atol=0) else np.nan
+    factors = np.concatenate([np.ravel(scale) for scale in scales])
+    return float(factors[0]) if np.allclose(factors, factors[0], atol=0) else np.nan
 
 
 class FlatGuide:
@@ -96,15 +96,20 @@ class FlatGuide:
                 f"{guide if isinstance(guide, type) else type(guide).__name__}. The order of "
                 "arguments is rng_key, model, guide, params."
             )
-        self.guide, self.model = set_up_copy(guide, model, init_values), model
-        # The mixture guide can leave out the work that only its training needs.
-        self._drawing = getattr(self.guide, "_for_drawing", lambda: self.guide)()
-        self._initial = jax.jit(lambda: self._read_sites(params or {}))
-        self.param_types = self._initial.eval_shape()
+        self.set_up = set_up_copy(guide, model, init_values, is_fitted=params is not None)
+        self.guide, self.model = self.set_up.guide, model
+        self._drawing = for_drawing(self.guide)
+        self._initial = jax.jit(self._read_sites)
+        stored, traced_scales = self._initial.eval_shape()
+        self.param_types = {n: t for n, t in stored.items() if n not in self._state_names}
+        self.scale = _common_scale(self._initial()[1] if traced_scales else self._scales)
+        if not (self.no_density or np.isclose(self.scale, 1)):
+            self.no_density = "the guide scales its own density"
 
     @cached_property
     def initial_params(self) -> dict[str, Any]:
-        return self._initial()
+        """With the initial mutable state."""
+        return self._initial()[0]
 
     @property
     def may_use_any_sampler(self) -> bool:
@@ -112,16 +117,10 @@ class FlatGuide:
         modules = (type(part).__module__ for part in parts_of(self.guide))
         return self.model.asks_for_keys or not all(m.startswith(_KNOWN_GUIDES) for m in modules)
 
-    def _read_sites(self, params: Mapping) -> dict[str, Any]:
-        def instead_of_leaked_tracer(site: dict) -> Any:  # left by a first call under jit
-            initial = site["args"][0] if site["type"] == "param" and site["args"] else None
-            value: Any = params.get(site.get("name"))
-            fits = isinstance(initial, jax.core.Tracer) and np.shape(value) == initial.shape
-            return jnp.asarray(value, float) if fits and value is not None else None
-
+    def _read_sites(self) -> tuple[dict[str, Any], list]:
+        """Initial params and state; and the sites' scales, if it takes a run to know them."""
         model = self.model
-        guide = handlers.substitute(self._drawing, substitute_fn=instead_of_leaked_tracer)
-        trace = handlers.trace(exact_density(handlers.seed(guide, 0))).get_trace(
+        trace = handlers.trace(all_rows(handlers.seed(self._drawing, 0))).get_trace(
             *model.args, **model.kwargs
         )
         own = {name: site for name, site in trace.items() if site["type"] == "param"}
@@ -138,15 +137,21 @@ class FlatGuide:
                 f"guide has no site {missing[0]!r}, which the model leaves latent. Check that "
                 "the guide belongs to this model, and that model_args holds the observed data."
             )
-        self.scale = _common_scale([site for site in trace.values() if is_latent(site)])
         self.no_density = self._why_no_density(trace)
-        return {name: site["value"] for name, site in own.items()}
+        self.draws_summed_sites = bool(model.summation and trace.keys() & model.summation.sites)
+        scales = [1.0 if s["scale"] is None else s["scale"] for s in trace.values() if is_latent(s)]
+        is_traced = any(isinstance(scale, jax.core.Tracer) for scale in scales)
+        self._scales = [] if is_traced else scales
+        stored = {name: site["value"] for name, site in trace.items() if is_stored(site)}
+        return stored, scales if is_traced else []
 
     def _why_no_density(self, trace: dict) -> str | None:
         if any(isinstance(part, _AUXILIARY_GUIDES) for part in parts_of(self.guide)):
             return "the guide draws auxiliary variables, so its own density is unknown"
-        if not np.isclose(self.scale, 1):
-            return "the guide scales its own density"
+        if any(is_latent(site) and masks_of(site) for site in trace.values()):
+            return "the guide masks its own density"
+        if any(site.get("is_observed") for site in trace.values()):
+            return "the guide adds a factor to its own density"
         size = 0
         for name, site in trace.items():
             base: Any = site["fn"] if is_latent(site) else None
@@ -186,10 +191,10 @@ class FlatGuide:
             own[name] = np.asarray(params[name], float) if is_array else params[name]
             if not is_array:
                 continue
-            if own[name].shape != initial.shape:
+            if (shape := own[name].shape) != initial.shape:
                 raise ValueError(
-                    f"params[{name!r}] has shape {own[name].shape}, but the guide needs "
-                    f"{initial.shape}. Were they fitted to another model or other data?"
+                    f"params[{name!r}] has shape {shape}, but the guide needs {initial.shape}. "
+                    + (_STACKED if shape[1:] == initial.shape else _FROM_ELSEWHERE)
                 )
             if name in self._positive and not np.all(own[name] > 0):
                 raise ValueError(
@@ -200,8 +205,45 @@ class FlatGuide:
 
     def traced_params(self, params: Mapping) -> dict[str, Any]:
         """Parameters as arguments for `draw`, with the same types whoever made them."""
-        state = {name: params[name] for name in self._state_names if name in params}
+        state = {n: params[n] if n in params else self.initial_params[n] for n in self._state_names}
         return inputs.as_float64({**state, **self.own_params(params)})
+
+    def trainable(self, params: Mapping) -> dict[str, Any]:
+        """What SVI's runs carry: the params, and mutable state that is all floats."""
+        given = self.traced_params(params).items()
+        return {n: v for n, v in given if n not in self._state_names or inputs.all_float(v)}
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state_names or self.model.state_names)
+
+    def check_state(self, params: Mapping) -> None:
+        """Mutable state may be left out, unless training it would have changed the draws."""
+        if not (missing := [name for name in self._state_names if name not in params]):
+            return
+        given = self.traced_params(params)
+        jaxpr = jax.make_jaxpr(lambda p: self.draw(jax.random.key(0), p).z)(given)
+        (read,) = inputs_read(jaxpr, slice(1), (given,))
+        for name in (name for name in missing if any(jax.tree.leaves(read[name]))):
+            raise ValueError(
+                f"params lacks the mutable state {name!r}, on which the guide's draws depend. "
+                "Pass the SVIRunResult as params, which holds it."
+            )
+
+    def is_amortised(self, params: Mapping) -> bool:
+        """Whether the draws follow the data, as they do with an encoder."""
+        arguments = self.model.args, self.model.kwargs
+        if all(type(part).__module__.startswith(_KNOWN_GUIDES) for part in parts_of(self.guide)):
+            return False
+
+        def traced(args: tuple, kwargs: dict) -> str:
+            def draw(key: jax.Array, params: Mapping) -> list:
+                trace = handlers.trace(self._with(params, key)).get_trace(*args, **kwargs)
+                return [trace[name]["value"] for name in self.model.latents]
+
+            return fingerprint(jax.make_jaxpr(draw)(jax.random.key(0), self.traced_params(params)))
+
+        return traced(*arguments) != traced(*inputs.other_data(arguments))
 
     @staticmethod
     def in_user_precision(params: Mapping) -> dict[str, Any]:
@@ -211,6 +253,11 @@ class FlatGuide:
             dict(params),
         )
 
+    def _with(self, params: Mapping, key: Any) -> Callable:
+        stored = {**self.model.fixed, **params}
+        guide = handlers.seed(_laplace_posteriors(self._drawing, stored), key)
+        return all_rows(handlers.substitute(guide, substitute_fn=partial(stored_value, stored)))
+
     def log_q(self, values: Mapping, params: Mapping) -> jax.Array:
         """The guide's log density at constrained `values`."""
         given = dict(values)
@@ -218,14 +265,10 @@ class FlatGuide:
             if isinstance(part, autoguide.AutoContinuous):
                 given[f"_{part.prefix}_latent"] = flat_latent(part, given)
                 given = {name: v for name, v in given.items() if name not in part._init_locs}
-        guide = exact_density(handlers.seed(self.guide, 0))
-        return log_density(guide, self.model.args, self.model.kwargs, {**params, **given})[0]
+        return log_density(self._with(params, 0), self.model.args, self.model.kwargs, given)[0]
 
     def draw(self, key: jax.Array, params: Mapping) -> Draw:
-        guide = exact_density(handlers.seed(_laplace_posteriors(self._drawing, params), key))
-        log_q, trace = log_density(
-            guide, self.model.args, self.model.kwargs, {**self.model.fixed, **params}
-        )
+        log_q, trace = log_density(self._with(params, key), self.model.args, self.model.kwargs, {})
         values = {}
         for name, site in self.model.latents.items():
             if jnp.shape(trace[name]["value"]) != site.shape:
@@ -240,6 +283,11 @@ class FlatGuide:
 
 
 _KNOWN_GUIDES = ("numpyro.infer.autoguide", "numpyro_klmodes.fitting")
+_FROM_ELSEWHERE = "Were they fitted to another model or other data?"
+_STACKED = (
+    "If that leading axis runs over SteinVI's particles, pass the whole result of its run as "
+    "params. If it runs over starts of SVI, pick one."
+)
 _POSITIVE = (constraints.positive, constraints.softplus_positive)
 _AUXILIARY_GUIDES = (
     autoguide.AutoDAIS,

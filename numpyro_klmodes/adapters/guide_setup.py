@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,11 @@ from numpyro.infer.initialization import init_to_feasible, init_to_uniform, init
 from numpyro.infer.util import transform_fn
 from numpyro.primitives import Messenger
 
+from .handlers import all_rows
 from .model import FlatModel
-from .sites import is_latent
+from .sites import is_latent, observed_in
+
+_INNER = ("fn", "global_guide", "local_guide", "base_guide")  # attributes that hold a guide
 
 # All the state of these is in their attributes, none in closures.
 PLAIN_GUIDES = (
@@ -40,6 +44,20 @@ def parts_of(guide: Any) -> Iterator[Any]:
         yield guide
 
 
+def _autoguides_in(guide: Any) -> Iterator[autoguide.AutoGuide]:
+    """Lists and inner guides included."""
+    if isinstance(guide, autoguide.AutoGuide):
+        yield guide
+    if isinstance(guide, autoguide.AutoGuide | Messenger):
+        for inner in (*getattr(guide, "_guides", ()), *map(vars(guide).get, _INNER)):
+            yield from _autoguides_in(inner)
+
+
+def flat_parts(guide: Any) -> list[autoguide.AutoContinuous]:
+    """Those that hold all their sites in one vector."""
+    return [part for part in _autoguides_in(guide) if isinstance(part, autoguide.AutoContinuous)]
+
+
 def _detached(guide: Any) -> Any:
     if not isinstance(guide, autoguide.AutoGuide | Messenger):
         return guide
@@ -47,28 +65,83 @@ def _detached(guide: Any) -> Any:
     for name, value in vars(guide).items():
         if name == "_guides":
             clone._guides = [_detached(part) for part in value]
-        elif isinstance(guide, Messenger) and name == "fn":
-            clone.fn = _detached(value)
+        elif name in _INNER:
+            setattr(clone, name, _detached(value))
         elif isinstance(value, dict | list):
             setattr(clone, name, copy.copy(value))
     return clone
 
 
-def set_up_copy(guide: Any, model: FlatModel, init_values: Mapping | None) -> Any:
-    """A copy that is safe to trace: an autoguide keeps whatever its first call gives it."""
+def for_drawing(guide: Any) -> Any:
+    """A copy that draws every row, and skips the work that only training needs."""
     guide = _detached(guide)
-    if getattr(guide, "prototype_trace", None) is not None:
-        return guide
-    is_plain = type(guide) in PLAIN_GUIDES or getattr(type(guide), "_is_plain", False)
-    if is_plain and guide.init_loc_fn is init_to_uniform and not (model.fixed or init_values):
-        _set_up_in_one_program(guide, model)
-        return guide
-    for part in parts_of(guide) if init_values else ():
-        if isinstance(part, autoguide.AutoGuide):
-            part.init_loc_fn = init_to_value(values=init_values)
-    if not all(getattr(part, "prototype_trace", None) is not None for part in parts_of(guide)):
-        handlers.seed(guide, 0)(*model.args, **model.kwargs)
+    for part in _autoguides_in(guide):
+        part._trains = False
+        if isinstance(part, autoguide.AutoSemiDAIS):  # which keeps its own minibatch size
+            name, size, _ = part._local_plate
+            part._local_plate, part.local_model = (name, size, size), all_rows(part.local_model)
+            part.local_guide = part.local_guide and all_rows(part.local_guide)
     return guide
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """A private copy of a guide, and what its first call decided."""
+
+    guide: Any
+    observed: dict[str, Any]  # the data of that call, if it was the user's
+    new_bounds: frozenset[str]  # sites whose support was frozen here, at a random start
+    is_order_open: bool  # another first call would put a flat guide's sites in another order
+
+
+def set_up_copy(
+    guide: Any, model: FlatModel, init_values: Mapping | None, *, is_fitted: bool
+) -> SetUp:
+    """A copy that is safe to trace: an autoguide keeps whatever its first call gives it.
+
+    A new guide object that `is_fitted` elsewhere is set up as `Predictive` would do it.
+    """
+    guide = _detached(guide)
+    parts = list(_autoguides_in(guide))
+    orders = {id(p): list(p._init_locs) for p in flat_parts(guide) if p.prototype_trace is not None}
+    if any(map(_holds_tracers, parts)):
+        for part in parts:
+            part.prototype_trace = None
+    fresh = [part for part in parts if part.prototype_trace is None]
+    observed = {} if fresh or not parts else observed_in(parts[0].prototype_trace)
+    random = [p for p in fresh if getattr(p.init_loc_fn, "func", None) is not init_to_value]
+    is_plain = type(guide) in PLAIN_GUIDES or getattr(type(guide), "_is_plain", False)
+    if (
+        fresh
+        and is_plain
+        and guide.init_loc_fn is init_to_uniform
+        and not (model.fixed or init_values)
+    ):
+        _set_up_in_one_program(guide, model)
+    elif fresh or not parts:
+        for part in fresh if init_values else ():
+            part.init_loc_fn = init_to_value(values=init_values)
+        handlers.seed(guide, 0)(*model.args, **model.kwargs)
+    is_order_open = False
+    for part in (p for p in flat_parts(guide) if p in fresh):
+        order = model_order(part)
+        if is_fitted and id(part) not in orders and not getattr(part, "_is_portable", False):
+            is_order_open |= order != sorted(order)
+            order = sorted(order)
+        use_order(part, orders.get(id(part), order))
+    drawn = (p for p in random if is_fitted and p in parts_of(guide) and not _recomputes_bounds(p))
+    new_bounds = frozenset(name for part in drawn for name in part._init_locs)
+    return SetUp(guide, observed, new_bounds, is_order_open)
+
+
+def _recomputes_bounds(guide: autoguide.AutoGuide) -> bool:
+    return isinstance(guide, autoguide.AutoDelta) or getattr(guide, "_is_portable", False)
+
+
+def _holds_tracers(guide: autoguide.AutoGuide) -> bool:
+    """As it does after a first call under `jit` or `vmap`."""
+    kept = guide.prototype_trace, getattr(guide, "_init_locs", None)
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(kept))
 
 
 def _set_up_in_one_program(guide: Any, model: FlatModel) -> None:
@@ -90,8 +163,6 @@ def _set_up_in_one_program(guide: Any, model: FlatModel) -> None:
         return jax.device_put(np.zeros(like.shape, like.dtype))
 
     guide._init_locs = {name: zeros(loc) for name, loc in guide._init_locs.items()}
-    if isinstance(guide, autoguide.AutoContinuous):
-        use_model_order(guide)
     postprocess = guide._postprocess_fn.fn
     if isinstance(postprocess, partial) and postprocess.func == transform_fn:
         transforms = {n: biject_to(s["fn"].support) for n, s in trace.items() if is_latent(s)}
@@ -99,10 +170,13 @@ def _set_up_in_one_program(guide: Any, model: FlatModel) -> None:
     guide._postprocess_fn = handlers.seed(postprocess, 0)
 
 
-def use_model_order(guide: Any) -> None:
-    """Order a flat guide's sites as an eager first call does, and not sorted, as under `jit`."""
-    locs = guide._init_locs
-    guide._init_locs = {name: locs[name] for name in guide.prototype_trace if name in locs}
+def model_order(guide: autoguide.AutoContinuous) -> list[str]:
+    """The order that an eager first call gives a flat guide. One under a trace sorts the sites."""
+    return [name for name in guide.prototype_trace if name in guide._init_locs]
+
+
+def use_order(guide: autoguide.AutoContinuous, names: list[str]) -> None:
+    guide._init_locs = {name: guide._init_locs[name] for name in names}
     guide._init_latent = jnp.concatenate([jnp.ravel(loc) for loc in guide._init_locs.values()])
     shapes = {name: jnp.shape(loc) for name, loc in guide._init_locs.items()}
     unpack = partial(autoguide._unravel_dict, shape_dict=shapes)

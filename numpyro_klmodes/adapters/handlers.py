@@ -1,35 +1,53 @@
 """Effect handlers shared by models and guides."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro.distributions import biject_to
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.primitives import Messenger
 
-from .sites import is_latent
+from .sites import is_latent, is_stored
+
+_BODIES = {"scan_wrapper": (0,), "cond_wrapper": (1, 2)}  # positions among the arguments
 
 
-class exact_density(Messenger):
-    """Make the log density the deterministic, full-data one that SVI estimates."""
+class all_rows(Messenger):
+    """Expand every subsampled plate, so that the density is the one that SVI estimates."""
 
     def process_message(self, msg: dict) -> None:
         if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
             size = msg["args"][0]
             msg["value"], msg["args"] = jnp.arange(size), (size, None)
-        elif msg["type"] == "sample" and msg["name"].endswith("_log_det"):
-            # `potential_energy` adds Jacobians as factors, which `scale` would multiply.
-            msg["scale"] = None if msg["infer"].get("is_auxiliary") else msg["scale"]
+        elif msg["type"] == "control_flow":  # which hides its plates from outer handlers
+            bodies = _BODIES[msg["fn"].__name__]
+            msg["args"] = tuple(
+                all_rows(arg) if index in bodies else arg for index, arg in enumerate(msg["args"])
+            )
 
 
-class fixed_keys(Messenger):
-    """Answer `numpyro.prng_key()` as NumPyro's own NUTS does."""
+class key_requests(Messenger):
+    """Notes whether `numpyro.prng_key()` is called."""
 
-    was_asked = False
+    seen = False
 
     def process_message(self, msg: dict) -> None:
-        if msg["type"] == "prng_key" and msg["value"] is None:
-            msg["value"], self.was_asked = jax.random.key(0), True
+        self.seen |= msg["type"] == "prng_key"
+
+
+def constrained(free: Mapping, site: dict) -> Any:
+    """A `substitute_fn` that maps unconstrained values onto each site's current support."""
+    if not is_latent(site) or site["name"] not in free:
+        return None
+    step, value = site["infer"].get("_scan_current_index"), jnp.asarray(free[site["name"]])
+    return biject_to(site["fn"].support)(value if step is None else value[step])
+
+
+def stored_value(stored: Mapping, site: dict) -> Any:
+    """A `substitute_fn` for params and mutable state: a copy, as state is updated in place."""
+    return jax.tree.map(lambda x: x, stored.get(site["name"])) if is_stored(site) else None
 
 
 def prior_or_uniform(site: dict) -> Any:

@@ -1,7 +1,8 @@
 """Checks and conversions of what the user passes in."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
@@ -11,12 +12,16 @@ import pandas as pd
 
 
 def generator_from(rng_key: Any) -> np.random.Generator:
-    """The source of all randomness in one call."""
-    if isinstance(rng_key, int | np.integer):
-        rng_key = np.array([0, rng_key], np.uint32)
+    """The source of all randomness in one call. An integer n stands for `jax.random.key(n)`."""
+    kind = getattr(getattr(rng_key, "dtype", None), "kind", "")
     try:
-        words = np.asarray(jax.random.key_data(rng_key))
-    except (TypeError, ValueError) as error:
+        if type(rng_key) is int or (kind in ("i", "u") and not rng_key.shape):
+            rng_key = jax.random.key(rng_key)
+        is_raw = kind == "u" and rng_key.dtype == np.uint32  # of any generator
+        words = np.asarray(rng_key if is_raw else jax.random.key_data(rng_key))
+    except OverflowError:
+        raise ValueError(f"rng_key is {rng_key}, but a seed must fit into 64 bits.") from None
+    except (TypeError, ValueError, AttributeError) as error:
         raise TypeError(
             f"rng_key, the first argument, must be a JAX key such as jax.random.key(0), "
             f"not a {type(rng_key).__name__}."
@@ -24,6 +29,23 @@ def generator_from(rng_key: Any) -> np.random.Generator:
     if words.ndim != 1:
         raise ValueError(f"rng_key must be one key, not a batch of shape {words.shape[:-1]}.")
     return np.random.default_rng(words)
+
+
+@contextmanager
+def naming_the_data(args: tuple, kwargs: dict) -> Iterator[None]:
+    """NumPyro refuses an empty plate with a bare assertion."""
+    try:
+        yield
+    except AssertionError as error:
+        if "size of plate" not in str(error):
+            raise
+        given = {f"model_args[{index}]": value for index, value in enumerate(args)}
+        given |= {f"model_kwargs[{name!r}]": value for name, value in kwargs.items()}
+        empty = [name for name, value in given.items() if 0 in getattr(value, "shape", ())]
+        raise ValueError(
+            "model has a plate of size 0, which NumPyro cannot run: "
+            + (f"{empty[0]} is empty." if empty else "are its data empty?")
+        ) from error
 
 
 def checked_arguments(model: Any, model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
@@ -73,6 +95,20 @@ def snapshot(tree: Any) -> Any:
     return _map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, mutable) else leaf, tree)
 
 
+def other_data(tree: Any) -> Any:
+    """With other numbers in every array, which stay valid as indices, counts or masks."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, pd.DataFrame):
+            return leaf.apply(changed)
+        if isinstance(leaf, list):
+            return changed(np.asarray(leaf)).tolist()
+        kind = leaf.dtype.kind if getattr(leaf, "shape", ()) else "O"
+        return leaf / 2 + 0.3 if kind == "f" else leaf // 2 if kind in "iu" else leaf
+
+    return _map_leaves(changed, tree)
+
+
 def same_values(first: Any, second: Any) -> bool:
     layout: Any
     (ours, layout), (theirs, other_layout) = (jax.tree.flatten(tree) for tree in (first, second))
@@ -84,6 +120,10 @@ def same_values(first: Any, second: Any) -> bool:
 
 def is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
+
+
+def all_float(tree: Any) -> bool:
+    return all(map(is_float, jax.tree.leaves(tree)))
 
 
 def as_float64(tree: Any) -> Any:

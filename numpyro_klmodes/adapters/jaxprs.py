@@ -1,15 +1,15 @@
-"""What a traced function costs, and whether it sums over mixture components."""
+"""What a traced function costs, what it reads, and whether it sums over mixture components."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
-
-from .inputs import same_values
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _ASSUMED_WHILE_TRIPS = 10
 _WORK_PER_OPERATION = 10
@@ -34,13 +34,44 @@ def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
                 yield from _equations(inner, repeats * (trips.get(equation.primitive.name) or 1))
 
 
-def live_variables(jaxpr: Any) -> set:
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def is_needed(equation: Any, live: set) -> bool:
+    """A write to a mutable array has no output that leads to the later read."""
+    return not live.isdisjoint(equation.outvars) or any(is_ref(v.aval) for v in equation.invars)
+
+
+def live_variables(jaxpr: Any, outputs: Sequence | None = None) -> set:
     """Those that the outputs depend on. Most traces of a model leave its likelihood unused."""
-    live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    outputs = jaxpr.outvars if outputs is None else outputs
+    live = {var for var in outputs if not isinstance(var, Literal)}
     for equation in reversed(jaxpr.eqns):
-        if not live.isdisjoint(equation.outvars):
+        if is_needed(equation, live):
             live.update(var for var in equation.invars if not isinstance(var, Literal))
     return live
+
+
+def inputs_read(jaxpr: Any, outputs: slice, examples: tuple) -> Any:
+    """For each leaf of `examples`, whether it reaches the outputs. This sees inside loops."""
+    wanted = np.zeros(len(jaxpr.out_avals), bool)
+    wanted[outputs] = True
+    structure = jax.tree.structure(examples)
+    return jax.tree.unflatten(structure, dce_jaxpr(jaxpr.jaxpr, wanted.tolist())[1])
+
+
+def primitives_in(jaxpr: Any) -> set[str]:
+    return {equation.primitive.name for equation, _ in _equations(jaxpr)}
+
+
+def resists_batching(jaxpr: Any) -> bool:
+    """Callbacks and mutable arrays fail under `vmap`, or fail a whole batch for one row."""
+    return any(
+        equation.primitive.name in ("pure_callback", "io_callback")
+        or any(is_ref(var.aval) for var in equation.invars)
+        for equation, _ in _equations(jaxpr)
+    )
 
 
 def _input_dependent(jaxpr: Any) -> Any:
@@ -48,15 +79,11 @@ def _input_dependent(jaxpr: Any) -> Any:
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     varying, live, equations = set(map(id, jaxpr.invars)), live_variables(jaxpr), []
     for equation in jaxpr.eqns:
-        if not (varying.isdisjoint(map(id, equation.invars)) or live.isdisjoint(equation.outvars)):
-            varying.update(map(id, equation.outvars))
+        if is_needed(equation, live) and not varying.isdisjoint(map(id, equation.invars)):
+            written = [var for var in equation.invars if is_ref(var.aval)]
+            varying.update(map(id, [*equation.outvars, *written]))
             equations.append(equation)
     return SimpleNamespace(eqns=equations)
-
-
-def same_function(first: Any, second: Any) -> bool:
-    """Whether two closed jaxprs have the same equations and the same data."""
-    return same_values(first.consts, second.consts) and str(first) == str(second)
 
 
 def _largest(variables: Any) -> int:

@@ -1,6 +1,6 @@
 """Where NumPyro's autoguides keep their location and scale."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,10 +20,15 @@ _FAMILIES: dict[type, Family] = {
 }
 
 
-def _order(guide: Any, model: FlatModel) -> np.ndarray:
-    """The model's index of each entry in a flat guide, whose order depends on its first call."""
+def positions(names: Iterable[str], model: FlatModel) -> np.ndarray:
+    """The model's index of each entry, in a vector that holds these sites in this order."""
     indices = np.arange(model.dim)
-    return np.concatenate([indices[model.latents[name].span] for name in guide._init_locs])
+    return np.concatenate([indices[model.latents[name].span] for name in names])
+
+
+def _order(guide: Any, model: FlatModel) -> np.ndarray:
+    """That of a flat guide, which depends on its first call."""
+    return positions(guide._init_locs, model)
 
 
 def _covers(guide: Any, model: FlatModel) -> bool:

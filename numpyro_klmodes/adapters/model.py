@@ -1,8 +1,7 @@
 """A NumPyro model as a log density on one flat, unconstrained vector."""
 
-import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,29 +10,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.distributions import biject_to, constraints
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.initialization import init_to_uniform
-from numpyro.infer.util import compute_log_probs, constrain_fn, potential_energy
+from numpyro.infer.util import compute_log_probs, log_density
 from numpyro.ops.provenance import eval_provenance
 
 from . import inputs
-from .handlers import exact_density, fixed_keys, prior_or_uniform
-from .jaxprs import Cost, cost_of, same_function
-from .sites import Latent, Site, is_data, is_latent, plate_dims
+from .angles import Windows
+from .handlers import all_rows, constrained, key_requests, prior_or_uniform, stored_value
+from .identity import fingerprint, refresh_captured_arrays
+from .jaxprs import Cost, cost_of, inputs_read, resists_batching
+from .sites import (
+    Latent,
+    Site,
+    base_support,
+    is_data,
+    is_latent,
+    is_stored,
+    observed_in,
+    plate_dims,
+)
+from .steady import check_steady
+from .summing import Summation
 
+_SEED = np.int32(0)
 MAX_LATENTS = 500_000
 
 
-def _stored_value(fixed: Mapping, site: dict) -> Any:
-    return fixed.get(site["name"]) if site["type"] in ("param", "mutable") else None
+def _frozen(model: Callable, stored: Mapping) -> Callable:
+    with_values = handlers.substitute(model, substitute_fn=partial(stored_value, stored))
+    return handlers.block(with_values, hide_fn=partial(_is_among, stored))
+
+
+def _is_among(stored: Mapping, site: dict) -> bool:
+    return is_stored(site) and site["name"] in stored
 
 
 class FlatModel:
     """Pure JAX functions of one model and its data.
 
-    `fixed` holds values for the model's own `numpyro.param` and mutable sites; `frozen` hides
-    those sites from SVI as well.
+    The density is the one that `Trace_ELBO` takes, from the same function, times the Jacobian of
+    the map onto the supports. `fixed` holds values for the model's own `numpyro.param` and mutable
+    sites; `frozen` hides those sites from SVI as well.
     """
 
     def __init__(
@@ -51,12 +70,9 @@ class FlatModel:
                 "The order of arguments is rng_key, model, guide, params."
             )
         given = inputs.checked_arguments(model, model_args, model_kwargs)
-        if frozen:
-            with_values = handlers.substitute(
-                model, substitute_fn=partial(_stored_value, fixed or {})
-            )
-            model = handlers.block(with_values, hide_fn=lambda site: site["type"] == "param")
-        self.model = model
+        refresh_captured_arrays()
+        self.model = _frozen(model, fixed or {}) if frozen else model
+        self.windows = Windows()
         try:
             self._read(inputs.snapshot(given), fixed or {})
         except (TypeError, AttributeError, IndexError):
@@ -64,18 +80,18 @@ class FlatModel:
             self._read(inputs.as_jax_arrays(given), fixed or {})
 
     def __reduce__(self) -> tuple:
-        return FlatModel, (self.model, self.args, self.kwargs, self.fixed)
+        arguments = self.model, self.args, self.kwargs, self.fixed
+        return FlatModel, arguments, {"windows": self.windows}
 
-    def _read(self, arguments: tuple[tuple, dict], fixed: Mapping) -> None:
+    def _read(self, arguments: tuple[tuple, dict], given: Mapping) -> None:
         self.args, self.kwargs = arguments
         self.latents: dict[str, Latent] = {}
         self.deterministic: dict[str, Site] = {}
-        self.summed_out: list[str] = []
-        self.dim = self._plate_nesting = 0
-        self.fixed: dict[str, Any] = {}
-        read_sites = jax.jit(lambda: self._read_sites(fixed))
-        if read_sites.eval_shape():
-            self.fixed = read_sites()
+        self.dim = 0
+        read_sites = jax.jit(self._read_sites)
+        stored = read_sites.eval_shape()
+        initial = {} if stored.keys() <= given.keys() else read_sites()
+        self.fixed = {name: given[name] if name in given else initial[name] for name in stored}
         if not self.dim:
             raise ValueError(
                 "model has no continuous latent site, so there is no posterior to check. "
@@ -85,54 +101,104 @@ class FlatModel:
             raise ValueError(
                 f"model has {self.dim:,} latent dimensions; the limit is {MAX_LATENTS:,}."
             )
-        self._exact = exact_density(handlers.substitute(self.model, data=self.fixed))
-        if self.summed_out:
-            self._drop_functions_of_summed_out_sites()
+        self._exact = self._holding(self.fixed)
         self.inert = np.zeros(self.dim, bool)
+        if self.summation:
+            self._drop_functions_of_summed_out_sites()
         if any(site.is_partly_masked for site in self.latents.values()):
             self.inert = self._placeholders()
-        # Traced once, so that every kernel is built on this and not on the model's Python.
-        self.jaxpr = jax.make_jaxpr(self._log_density)(self.example)
+        self._trace_density(given)
 
-    def _read_sites(self, fixed: Mapping) -> dict:
-        def stored_or_feasible(site: dict) -> Any:
-            unset = is_latent(site) and site["value"] is None
-            return init_to_uniform(site) if unset else _stored_value(fixed, site)
+    def _holding(self, stored: Mapping) -> Callable:
+        return all_rows(
+            handlers.substitute(self.model, substitute_fn=partial(stored_value, stored))
+        )
 
-        model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=stored_or_feasible)
-        trace = handlers.trace(exact_density(model)).get_trace(*self.args, **self.kwargs)
+    def _read_sites(self) -> dict:
+        def feasible(site: dict) -> Any:
+            return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
+
+        model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=feasible)
+        with inputs.naming_the_data(self.args, self.kwargs):
+            trace = handlers.trace(all_rows(model)).get_trace(*self.args, **self.kwargs)
+        discrete, nesting = {}, 0
         for name, site in trace.items():
             for frame in site.get("cond_indep_stack") or ():
-                self._plate_nesting = max(self._plate_nesting, -(frame.dim or 0))
+                nesting = max(nesting, -(frame.dim or 0))
             if site["type"] == "deterministic" and hasattr(site["value"], "__float__"):
                 self.deterministic[name] = Site(jnp.shape(site["value"]), plate_dims(site))
+            elif is_latent(site) and site["fn"].support.is_discrete:
+                discrete[name] = site
             elif is_latent(site):
-                self._add_latent(name, site)
+                self.latents[name] = Latent.of(site, start=self.dim)
+                self.dim = self.latents[name].span.stop
+        self.summation = Summation.of(discrete, nesting) if discrete else None
         self.has_data = any(map(is_data, trace.values()))
-        self._param_names = [name for name, site in trace.items() if site["type"] == "param"]
-        return {n: s["value"] for n, s in trace.items() if s["type"] in ("param", "mutable")}
+        self.observed = observed_in(trace)
+        self.state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
+        return {name: site["value"] for name, site in trace.items() if is_stored(site)}
 
-    def _add_latent(self, name: str, site: dict) -> None:
-        if site["fn"].support.is_discrete:
-            if not site["fn"].has_enumerate_support:
+    def _trace_density(self, given: Mapping) -> None:
+        """Once, so that every kernel is built on this and not on the model's Python."""
+        self._state = {name: self.fixed[name] for name in self.state_names}
+        examples = self.example, _SEED, self._state
+        self.jaxpr, outputs = jax.make_jaxpr(self._run, return_shape=True)(*examples)
+        _, reads_key, reads_state = inputs_read(self.jaxpr, slice(1), examples)
+        read = [name for name, leaves in reads_state.items() if any(jax.tree.leaves(leaves))]
+        for name in set(read) & self._without_default - set(given):
+            if not given.keys().isdisjoint(self.fixed):
                 raise ValueError(
-                    f"Site {name!r} is discrete and cannot be summed out. If it is data, pass "
-                    "it in model_args or model_kwargs so that it is observed."
+                    f"params lacks the mutable state {name!r}, on which the model's density "
+                    "depends. Pass the SVIRunResult as params, which holds it."
                 )
-            self.summed_out.append(name)
-            return
-        self.latents[name] = Latent.of(site, start=self.dim)
-        self.dim = self.latents[name].span.stop
+
+        def step(*inputs: Any) -> tuple:
+            results = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(inputs))
+            return results[0], jax.tree.unflatten(jax.tree.structure(outputs), results)[-1]
+
+        check_steady(step, self.dim, self._state, reads_key, read)
+        self.resists_batching = resists_batching(self.jaxpr)
+        state = fingerprint(jax.make_jaxpr(lambda: self._state)()) if read else ""
+        self.density_id = state + fingerprint(self.jaxpr, slice(1 + len(self.latents)))
+        has_more = len(self.jaxpr.out_avals) > 1 + len(self.latents)
+        self._whole_id = self.density_id + (fingerprint(self.jaxpr) if has_more else "")
+
+    def _run(self, z: jax.Array, seed: jax.Array, state: Mapping) -> tuple:
+        """The log density; the latent and the deterministic values; the next mutable state."""
+        keys = key_requests(handlers.seed(self._holding({**self.fixed, **state}), seed))
+        free = self.split(jnp.where(self.inert, 0, z) if self.inert.any() else z)
+        log_p, trace = self._log_joint(keys, free)
+        self.asks_for_keys = keys.seen
+        self._without_default = {n for n in self.state_names if trace[n]["args"][0] is None}
+        for name, inert in self.split(self.inert).items():
+            log_det = biject_to(base_support(trace[name])).log_abs_det_jacobian(
+                free[name], trace[name]["value"]
+            )
+            if inert.any():
+                whole = inert.all(axis=tuple(range(jnp.ndim(log_det), inert.ndim)))
+                log_det = jnp.where(whole, 0, log_det)
+            log_p += 0 if base_support(trace[name]) is constraints.real else jnp.sum(log_det)
+        if self.inert.any():  # any proper density will do, and leaves the evidence as it is
+            log_p += jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
+        groups = self.latents, self.deterministic, self.state_names
+        return jnp.asarray(log_p, z.dtype), *({n: trace[n]["value"] for n in g} for g in groups)
+
+    def _log_joint(self, model: Callable, free: Mapping) -> tuple[jax.Array, dict]:
+        at_point = handlers.substitute(model, substitute_fn=partial(constrained, free))
+        log_p, trace = log_density(at_point, self.args, self.kwargs, {})
+        if self.summation:
+            values = {name: trace[name]["value"] for name in self.latents}
+            log_p = self.summation.log_density(model, self.args, self.kwargs, values)
+        return log_p, trace
 
     def _drop_functions_of_summed_out_sites(self) -> None:
-        def compute(z: jax.Array, key: jax.Array) -> dict:
-            model = handlers.seed(self._exact, key)
-            values = constrain_fn(model, self.args, self.kwargs, self.split(z), True)
-            return {name: values[name] for name in self.deterministic}
+        def compute(z: jax.Array, seed: jax.Array) -> dict:
+            trace = self._trace_from(z, seed)
+            return {name: trace[name]["value"] for name in self.deterministic}
 
-        sources = eval_provenance(compute, z=self.example, key=np.zeros(2, np.uint32))
+        sources = eval_provenance(compute, z=self.example, seed=_SEED)
         self.deterministic = {
-            n: s for n, s in self.deterministic.items() if "key" not in sources[n]
+            n: s for n, s in self.deterministic.items() if "seed" not in sources[n]
         }
 
     @cached_property
@@ -153,62 +219,61 @@ class FlatModel:
         return cost_of(self._gradient[0])
 
     def log_density(self, z: jax.Array) -> jax.Array:
-        return jaxpr_as_fun(self.jaxpr)(z)[0]
+        log_p = jaxpr_as_fun(self.jaxpr)(z, _SEED, *jax.tree.leaves(self._state))[0]
+        return log_p + self.windows.log_weight(z)
 
     def value_and_grad(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, gradient = jaxpr_as_fun(self._gradient[0])(z)
         return value, gradient
 
+    def traced_again(self) -> "FlatModel":
+        """With whatever the model closes over as it is now."""
+        return FlatModel(self.model, self.args, self.kwargs, self.fixed)
+
     def is_same_as(self, other: "FlatModel") -> bool:
+        """Whether programs compiled for one serve the other."""
         return (
             self.model is other.model
             and (self.latents, self.deterministic) == (other.latents, other.deterministic)
+            and self._whole_id == other._whole_id
             and inputs.same_values((self.args, self.kwargs), (other.args, other.kwargs))
-            and same_function(self.jaxpr, other.jaxpr)
         )
-
-    def _log_density(self, z: jax.Array) -> jax.Array:
-        model = keys = fixed_keys(self._exact)
-        if self.summed_out:
-            funsor = self._funsor()
-            model = funsor.enum(funsor.config_enumerate(model), -self._plate_nesting - 1)
-        free = self.split(z)
-        energy = potential_energy(model, self.args, self.kwargs, free, enum=bool(self.summed_out))
-        self.asks_for_keys = keys.was_asked
-        if self.inert.any():  # any proper density will do, and leaves the evidence as it is
-            energy -= jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
-        return -jnp.asarray(energy, z.dtype)
 
     def _placeholders(self) -> np.ndarray:
         """Masked entries that nothing uses, such as `obs_mask` makes for each observed value."""
+        gradient = jax.grad(
+            lambda z: self._log_joint(handlers.seed(self._exact, 0), self.split(z))[0]
+        )
         points = np.random.default_rng(0).normal(0, 0.5, (3, self.dim))
-        unused = ~np.any(jax.jit(jax.vmap(jax.grad(self._log_density)))(points), axis=0)
-        return np.asarray(unused) & self._by_coordinate("is_partly_masked")
+        unused = ~np.any(jax.jit(lambda: jax.lax.map(gradient, points))(), axis=0)
+        return np.asarray(unused) & self.by_coordinate("is_partly_masked")
 
-    def _funsor(self) -> Any:
-        try:
-            return importlib.import_module("numpyro.contrib.funsor")
-        except ImportError as error:
-            raise ImportError(
-                f"Summing out the discrete site {self.summed_out[0]!r} needs funsor: install "
-                "numpyro-klmodes with its 'discrete' extra."
-            ) from error
+    def holding_still(self, names: Collection[str]) -> Callable:
+        """The model, with these params and mutable sites hidden from SVI."""
+        return _frozen(self.model, {n: self.fixed[n] for n in names}) if names else self.model
 
-    @property
-    def enumerable(self) -> Callable:
-        """The model, with its discrete sites marked for `TraceEnum_ELBO`."""
-        return self._funsor().config_enumerate(self.model) if self.summed_out else self.model
+    def with_windows(self, windows: Windows) -> "FlatModel":
+        other = object.__new__(FlatModel)
+        vars(other).update(vars(self), windows=windows)
+        for cached in ("_gradient", "cost"):
+            vars(other).pop(cached, None)
+        return other
 
     @property
     def continuous(self) -> Callable:
         """The model as an autoguide must see it, without its discrete sites."""
-        if not self.summed_out:
-            return self.model
-        return handlers.block(handlers.seed(self.model, 0), hide=self.summed_out)
+        return self.summation.without_sites(self.model) if self.summation else self.model
 
     @property
     def own_params(self) -> dict[str, Any]:
-        return inputs.as_float64({name: self.fixed[name] for name in self._param_names})
+        """What SVI trains in the model: its params, and mutable state that is all floats."""
+        return inputs.as_float64(
+            {
+                name: value
+                for name, value in self.fixed.items()
+                if name not in self.state_names or inputs.all_float(value)
+            }
+        )
 
     @property
     def example(self) -> np.ndarray:
@@ -216,9 +281,9 @@ class FlatModel:
 
     @cached_property
     def is_real(self) -> np.ndarray:
-        return self._by_coordinate("is_real")
+        return self.by_coordinate("is_real")
 
-    def _by_coordinate(self, attribute: str) -> np.ndarray:
+    def by_coordinate(self, attribute: str) -> np.ndarray:
         sites = self.latents.values()
         sizes = [math.prod(site.free_shape) for site in sites]
         return np.repeat([getattr(site, attribute) for site in sites], sizes)
@@ -227,9 +292,14 @@ class FlatModel:
         """Each site's unconstrained coordinates."""
         return {name: z[site.span].reshape(site.free_shape) for name, site in self.latents.items()}
 
+    def _trace_from(self, z: jax.Array, seed: Any = 0) -> dict:
+        at_point = partial(constrained, self.split(z))
+        model = handlers.substitute(handlers.seed(self._exact, seed), substitute_fn=at_point)
+        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
-        z = jnp.where(self.inert, 0, z) if self.inert.any() else z
-        return constrain_fn(handlers.seed(self._exact, 0), self.args, self.kwargs, self.split(z))
+        trace = self._trace_from(jnp.where(self.inert, 0, z) if self.inert.any() else z)
+        return {name: trace[name]["value"] for name in self.latents}
 
     def _trace_at(self, values: Mapping) -> dict:
         model = handlers.substitute(handlers.seed(self._exact, 0), data=dict(values))
@@ -240,7 +310,10 @@ class FlatModel:
         return {name: jnp.asarray(trace[name]["value"]) for name in self.deterministic}
 
     def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The flat vector, log |d values / d vector|, and whether each site is in its support."""
+        """The flat vector, log |d values / d vector|, and whether each site is in its support.
+
+        A value that has rounded onto the support's edge is inside, at an infinite coordinate.
+        """
         return self._unconstrain_trace(self._trace_at(values))
 
     def _unconstrain_trace(self, trace: dict) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -251,7 +324,9 @@ class FlatModel:
             free = transform.inv(value)
             parts.append(jnp.ravel(free))
             log_det += jnp.sum(transform.log_abs_det_jacobian(free, value))
-            inside.append(jnp.all(support(value)) & jnp.all(jnp.isfinite(free)))
+            inside.append(
+                (jnp.all(support(value)) | jnp.isinf(free).any()) & ~jnp.isnan(free).any()
+            )
         return jnp.concatenate(parts), log_det, jnp.stack(inside)
 
     def prior_draw(self, key: jax.Array) -> jax.Array:

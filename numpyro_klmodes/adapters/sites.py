@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
-from numpyro.distributions import MaskedDistribution, biject_to, constraints
+import numpy as np
+from jax.core import Tracer
+from numpyro.distributions import ImproperUniform, MaskedDistribution, biject_to, constraints
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,13 @@ class Latent(Site):
     is_probability: bool
     is_circular: bool
     is_partly_masked: bool
+    has_proper_prior: bool
 
     @classmethod
     def of(cls, site: dict, start: int) -> Self:
-        support, shape = site["fn"].support, jnp.shape(site["value"])
-        free_shape = biject_to(support).inverse_shape(shape)
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
+        support, shape = base_support(site), jnp.shape(site["value"])
+        free_shape, masks = biject_to(support).inverse_shape(shape), masks_of(site)
+        is_flat = any(isinstance(fn, ImproperUniform) for fn in _layers(site))
         return cls(
             shape,
             plate_dims(site),
@@ -37,8 +39,23 @@ class Latent(Site):
             is_real=support in (constraints.real, constraints.ordered_vector),
             is_probability=support is constraints.unit_interval,
             is_circular=support is constraints.circular,
-            is_partly_masked=_is_partly_masked(site),
+            is_partly_masked=any(not isinstance(mask, bool) for mask in masks),
+            has_proper_prior=not (masks or is_flat),
         )
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.shape == self.free_shape
+
+    def entries(self) -> np.ndarray:
+        """For each unconstrained coordinate, the flat index of the entry that it stands for."""
+        indices = np.arange(math.prod(self.shape)).reshape(self.shape)
+        if len(self.free_shape) == len(self.shape):  # a simplex lacks only its last entry
+            return indices[tuple(map(slice, self.free_shape))].ravel()
+        # A matrix: the entries under the diagonal, and then the diagonal if it is free.
+        size = self.shape[-1]
+        rows, columns = np.hstack([np.tril_indices(size, -1), np.diag_indices(size)])
+        return indices[..., rows, columns][..., : self.free_shape[-1]].ravel()
 
 
 def is_latent(site: dict) -> bool:
@@ -49,13 +66,36 @@ def is_data(site: dict) -> bool:
     return bool(site.get("is_observed")) and not site["infer"].get("is_auxiliary")
 
 
-def _is_partly_masked(site: dict) -> bool:
-    fn = site["fn"]
-    while hasattr(fn, "base_dist"):
-        if isinstance(fn, MaskedDistribution) and not isinstance(fn._mask, bool):
-            return True
-        fn = fn.base_dist
-    return False
+def is_stored(site: dict) -> bool:
+    return site["type"] in ("param", "mutable")
+
+
+def observed_in(trace: dict) -> dict[str, Any]:
+    """The data that went straight into a site, and not as a minibatch or through a trace."""
+    return {
+        name: site["value"]
+        for name, site in trace.items()
+        if is_data(site) and site["scale"] is None and not isinstance(site["value"], Tracer)
+    }
+
+
+def base_support(site: dict) -> Any:
+    support = site["fn"].support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def _layers(site: dict) -> list:
+    layers = [site["fn"]]
+    while hasattr(layers[-1], "base_dist"):
+        layers.append(layers[-1].base_dist)
+    return layers
+
+
+def masks_of(site: dict) -> list:
+    masks = [fn._mask for fn in _layers(site) if isinstance(fn, MaskedDistribution)]
+    return [mask for mask in masks if mask is not True]
 
 
 def plate_dims(site: dict) -> tuple[str | None, ...]:

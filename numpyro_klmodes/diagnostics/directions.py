@@ -26,6 +26,14 @@ class Side:
     def subset(self, keep: np.ndarray | slice) -> "Side":
         return Side(self.z[keep], self.design.subset(keep))
 
+    def halves(self) -> tuple["Side", "Side"]:
+        """One to find something on, and one to measure it on."""
+        middle = len(self.z) // 2
+        return self.subset(slice(middle)), self.subset(slice(middle, None))
+
+    def columns(self, chosen: np.ndarray) -> "Side":
+        return self if len(chosen) == self.z.shape[1] else Side(self.z[:, chosen], self.design)
+
     def in_mode(self, mode: int) -> "Side":
         return Side(self.z[self.design.labels == mode], Design(self.design.independent))
 
@@ -35,15 +43,21 @@ class Side:
         return np.bincount(self.design.labels) / len(self.z)
 
 
-def _along(directions: np.ndarray, guide: Side, reference: Side) -> pd.DataFrame:
+def along(directions: np.ndarray, guide: Side, reference: Side) -> pd.DataFrame:
     centre = reference.z.mean(axis=0)
     projections = (directions @ (side.z - centre).T for side in (guide, reference))
     return compare_rows(next(projections), next(projections), guide.design, reference.design)
 
 
-def _spread(z: np.ndarray) -> np.ndarray:
+def spread(z: np.ndarray) -> np.ndarray:
     low, high = np.quantile(z[:: max(len(z) // 1000, 1)], [0.05, 0.95], axis=0)
     return np.where(high > low, (high - low) / 3.29, 1.0)
+
+
+def tamed(z: np.ndarray) -> np.ndarray:
+    """With far draws pulled in, so that heavy tails cannot set a mean or a covariance."""
+    centre, unit = np.median(z[:: max(len(z) // 500, 1)], axis=0), spread(z)
+    return centre + unit * tame_outliers((z - centre) / unit)
 
 
 def _extreme_directions(
@@ -76,31 +90,31 @@ def _extreme_ratios(q: np.ndarray, p: np.ndarray) -> np.ndarray:
     return linalg.eigh(ours, both + 1e-13 * np.trace(both) * np.eye(len(both)))[1][:, [0, -1]].T
 
 
-def worst_directions(
-    guide: Side, reference: Side, suspects: np.ndarray
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """The narrowest and widest direction overall, and in each mode that both sides cover.
-
-    Each is chosen on half the draws and measured on the rest, as the worst of many noisy ratios
-    would otherwise be biased. Above the dense limit, the span of the rows `suspects` is searched
-    apart. Returns their statistics and their weights on standardised axes.
-    """
+def by_mode(guide: Side, reference: Side) -> dict[int | None, tuple[Side, Side]]:
+    """Both sides whole, under None, and within each heavy mode that both cover."""
     pairs: dict[int | None, tuple[Side, Side]] = {None: (guide, reference)}
     shares = reference.shares
     for heavy in np.flatnonzero(shares >= _NOTABLE_MASS).tolist() if len(shares) > 1 else ():
         pair = guide.in_mode(heavy), reference.in_mode(heavy)
         if min(len(side.z) for side in pair) >= _MIN_DRAWS_IN_MODE:
             pairs[heavy] = pair
-    tables, weights = [], []
-    for mode, (q, p) in pairs.items():
-        unit = _spread(p.z)
-        halves = [slice(len(side.z) // 2) for side in (q, p)]
-        found = _extreme_directions(q.z[halves[0]] / unit, p.z[halves[1]] / unit, suspects * unit)
-        found /= np.linalg.norm(found, axis=1, keepdims=True)
-        rests = (side.subset(slice(len(side.z) // 2, None)) for side in (q, p))
-        tables.append(_along(found / unit, *rests).assign(mode=-1 if mode is None else mode))
-        weights.append(found)
-    return pd.concat(tables, ignore_index=True), np.concatenate(weights)
+    return pairs
+
+
+def worst_directions(
+    guide: Side, reference: Side, suspects: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The statistics of the narrowest and widest directions, and those as rows of weights.
+
+    Each is chosen on half the draws and measured on the rest, as the worst of many noisy ratios
+    would otherwise be biased. Above the dense limit, the span of the rows `suspects` is searched
+    apart.
+    """
+    unit = spread(reference.z)
+    (q, q_rest), (p, p_rest) = guide.halves(), reference.halves()
+    found = _extreme_directions(q.z / unit, p.z / unit, suspects * unit)
+    found /= np.linalg.norm(found, axis=1, keepdims=True) * unit
+    return along(found, q_rest, p_rest), found
 
 
 def mode_axes(guide: Side, reference: Side) -> pd.DataFrame:
@@ -126,7 +140,7 @@ def mode_axes(guide: Side, reference: Side) -> pd.DataFrame:
         for side in (guide, reference):
             position, near = side.z @ axis, np.isin(side.design.labels, (first, second))  # type: ignore[arg-type]
             between.append(np.mean(near & (position > valley[0]) & (position < valley[1])))
-        row = _along(axis[None], guide, reference)
+        row = along(axis[None], guide, reference)
         tables.append(row.assign(first=first, second=second, valley=between[0] - between[1]))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
@@ -134,7 +148,7 @@ def mode_axes(guide: Side, reference: Side) -> pd.DataFrame:
 def _discriminant(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Fisher's direction from cloud `a` to cloud `b`."""
     pooled = np.concatenate([a - a.mean(axis=0), b - b.mean(axis=0)])
-    unit = _spread(pooled)
+    unit = spread(pooled)
     gap = (b.mean(axis=0) - a.mean(axis=0)) / unit
     if len(pooled) < 5 * len(gap) or len(gap) > DENSE_LIMIT:
         return gap / unit

@@ -25,6 +25,10 @@ _CHECK_NAMES = {
     "kolmogorov": "the Kolmogorov distance of",
     "missed_mass": "the missed mass in",
     "joint_sd_ratio": "the sd ratio along",
+    "joint_shift": "the mean shift along",
+    "joint_shape": "the distance between the joint shapes of",
+    "kl": "the KL of",
+    "overflow": "the share of overflowing draws of",
     "between_modes": "the Kolmogorov distance between",
     "empty_space": "the share in empty space of",
     "outside_support": "the share outside the support of",
@@ -44,12 +48,15 @@ class Evidence:
     is_mean_field: bool
     method: str
     is_point_mass: bool
+    support_remedy: str
+    mix_up: Finding | None  # a slip in how the guide was set up or fitted, which explains the rest
 
 
 def find(evidence: Evidence) -> list[Finding]:
     """Causes come before their symptoms, and larger faults before smaller."""
     symptoms = sorted(_symptoms(evidence), key=lambda pair: -pair[0])
     return [
+        *filter(None, [evidence.mix_up]),
         *_support(evidence),
         *_straddling(evidence),
         *_missed_modes(evidence),
@@ -67,6 +74,8 @@ def _attributed(finding: Finding, evidence: Evidence) -> Finding:
 
 
 def _remedy(evidence: Evidence) -> str:
+    if evidence.mix_up:
+        return f"Mend {evidence.mix_up.code} first."
     if evidence.is_point_mass:
         return "A point estimate has no spread: use AutoNormal or a richer guide."
     lost_between = evidence.rows.get("lost_between_modes", pd.Series([0.0])).max()
@@ -93,8 +102,13 @@ def _support(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "outside_support",
             f"{check.value[0]:.2%} of the guide's draws lie where the model has no density "
-            f"({check.where[0]}), so its KL is infinite. Autoguides freeze a bound that depends "
-            "on another latent; guides from klm.repair recompute it.",
+            f"({check.where[0]}), so its KL is infinite. {evidence.support_remedy}",
+        )
+    if overflow := evidence.judgement.checks.get("overflow"):
+        yield Finding(
+            "overflow",
+            f"At {overflow.value[0]:.2%} of the guide's draws the model's arithmetic overflows or "
+            "fails, so the ELBO and KL are unknown. Use lighter tails, or rescale the model.",
         )
 
 
@@ -145,7 +159,7 @@ def _unconverged(evidence: Evidence) -> bool:
 
 
 def _convergence(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.judgement.verdict is not Verdict.TRUSTWORTHY and _unconverged(evidence):
+    if not (evidence.judgement.verdict or evidence.mix_up) and _unconverged(evidence):
         gain = evidence.kl.optimization
         yield Finding(
             "not_converged",
@@ -176,6 +190,7 @@ def _symptoms(evidence: Evidence) -> Iterator[tuple[float, Finding]]:
         what = f"The {centre} of {row.name} is off by {row['shift']:+.3g} posterior sds{more}"
         yield severity, Finding("shifted", f"{what}. {remedy}")
     yield from _joint(evidence, remedy)
+    yield from _joint_shift_and_shape(evidence, remedy)
     if _failed(evidence, "empty_space").any():
         share = judgement.checks["empty_space"].value[0]
         what = (
@@ -231,6 +246,36 @@ def _joint(evidence: Evidence, remedy: str) -> Iterator[tuple[float, Finding]]:
                 check.severity[index] * (1 if ratio < 1 else 0.1),
                 Finding(code, f"{message} {remedy}"),
             )
+
+
+def _joint_shift_and_shape(evidence: Evidence, remedy: str) -> Iterator[tuple[float, Finding]]:
+    judgement = evidence.judgement
+    for name in ("joint_shift", "joint_shape", "kl"):
+        if not _failed(evidence, name).any():
+            continue
+        check, index = judgement.checks[name], judgement.worst(name)
+        value, where = check.value[index], check.where[index]
+        amount = with_error(value, check.se[index])
+        if name == "joint_shape":
+            what = (
+                f"Every marginal fits, but the joint shape of {where} does not: the total "
+                f"variation distance is at least {amount}. {_REMEDIES['shape']}"
+            )
+            yield check.severity[index], Finding("wrong_shape", what)
+        elif name == "kl":
+            what = (
+                f"Every other check passes, but the KL of {amount} is over the {check.high:.2f}"
+                f" that their limits allow, so the guide is wrong in some other way. {remedy}"
+            )
+            yield check.severity[index], Finding("unexplained_kl", what)
+        elif not _row_shift_explains(evidence, value):
+            what = f"Along {where}, the mean is off by {amount} posterior sds. {remedy}"
+            yield check.severity[index], Finding("shifted_jointly", what)
+
+
+def _row_shift_explains(evidence: Evidence, joint: float) -> bool:
+    shifted = evidence.rows["shift"][_failed(evidence, "mean_shift")]
+    return bool(_failed(evidence, "missed_mass").any() or joint < 2 * shifted.abs().max())
 
 
 def _doubts(evidence: Evidence) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ from .draws import (
     noise_batches,
 )
 from .polish import converge
+from .settle import settle
 from .svi import ManyStarts, elbo_loss, stacked
 
 _END_DRAWS = 8000
@@ -49,7 +50,7 @@ class _GaussianTarget(Target):
         return self._gaussian.log_density(z)
 
     def with_gradients(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.log_density(z), -self._gaussian.whiten(z) @ self._gaussian.inverse_root
+        return self.log_density(z), self._gaussian.score(z)
 
 
 def walk_to_gaussian(
@@ -117,20 +118,31 @@ def walk_other(
     skipped = {"factorization": "the guide is not a Gaussian in the model's coordinates"}
     if log_evidence - elbo.value < _WORTH_SPLITTING:
         why_not_retrain = "the total is too small to split"
-    elif not flat.param_types or target.model.own_params:
-        why_not_retrain = "the guide has no parameters, or is trained together with the model's"
+    elif not flat.param_types or flat.param_types.keys() & target.model.fixed:
+        why_not_retrain = "the guide has no parameters, or shares some with the model"
     if why_not_retrain:
         return Walk(elbo, elbo, draws.z, {}, {**skipped, "optimization": why_not_retrain})
-    start, loss = flat.traced_params(params), elbo_loss(target, 8)
-    runs = ManyStarts(flat, target, lambda _: loss, start, 1).run(
+    trained = sampler.draw(rng, retrained(sampler, rng, params, progress_bar), len(draws.z))
+    after = mean_of(log_weights(target, trained))
+    gain = Estimate(max(after.value - elbo.value, 0.0), float(np.hypot(after.se, elbo.se)))
+    end, z = (after, trained.z) if gain.value else (elbo, draws.z)
+    return Walk(elbo, end, z, {"optimization": gain}, skipped)
+
+
+def retrained(
+    sampler: GuideSampler, rng: np.random.Generator, params: Mapping, progress_bar: bool
+) -> dict:
+    """The guide's params at its nearest optimum, with the model's held still."""
+    target, flat = sampler.target, sampler.flat
+    start, loss = flat.trainable(params), elbo_loss(flat, target, 8)
+    runner = ManyStarts(flat, target, lambda _: loss, start, 1)
+    objective = runner.objective  # compiles while SVI runs
+    runs = runner.run(
         rng,
         stacked(start, 1),
         max_steps=target.affordable(2e9, 1000, _RETRAINING_STEPS),
         progress_bar=progress_bar,
         step_sizes=(0.01, 0.002),
     )
-    trained = sampler.draw(rng, runs.params_of(0), len(draws.z))
-    after = mean_of(log_weights(target, trained))
-    gain = Estimate(max(after.value - elbo.value, 0.0), float(np.hypot(after.se, elbo.se)))
-    end, z = (after, trained.z) if gain.value else (elbo, draws.z)
-    return Walk(elbo, end, z, {"optimization": gain}, skipped)
+    found = settle(objective, rng, runs.params_of(0), stood_still=False)[0]
+    return {**params, **found, **target.model.own_params}

@@ -1,28 +1,33 @@
 """Draws from a guide, and what they show about its density."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
+from scipy import special
 
 from ..adapters.guide import Draw, FlatGuide
 from ..adapters.layouts import GaussianLayout
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian, matched_noise
 from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.low_rank import low_rank, low_rank_factors
+from ..numerics.programs import RowProgram
 from ..posterior.starts import Starts
-from ..posterior.target import Target
+from ..posterior.target import Target, usable
+
+Score = Callable[[np.ndarray], np.ndarray]  # rows of z -> gradients of log q
 
 
 @dataclass(frozen=True)
 class GuideDraws:
     values: dict[str, np.ndarray]
-    z: np.ndarray  # NaN outside the support
-    log_q: np.ndarray
-    outside: dict[str, float]  # share of draws outside each site's support
+    z: np.ndarray  # NaN outside the support, and for values that overflow
+    log_q: np.ndarray  # NaN if the guide has no density
+    inside: np.ndarray  # (draw, site): is the value in the site's support?
+    make_score: Callable[[], Score | None]  # which may have to compile
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,45 @@ class GuideSampler:
         def draw(key: jax.Array, params: Mapping) -> Draw:
             return flat.draw(as_key(key, for_any_sampler=flat.may_use_any_sampler), params)
 
-        params = flat.traced_params(example_params)
-        self._program = target.light_rows(draw, EXAMPLE_KEY, params)
+        self._example = flat.traced_params(example_params)
+        self._program = target.light_rows(draw, EXAMPLE_KEY, self._example)
 
     def draw(self, rng: np.random.Generator, params: Mapping, count: int) -> GuideDraws:
         drawn = self._program(random_keys(rng, count), self.flat.traced_params(params))
-        names = self.target.model.latents
-        z = np.where(drawn.inside.all(axis=1, keepdims=True), drawn.z, np.nan)
-        outside = dict(zip(names, 1 - drawn.inside.mean(axis=0), strict=True))
-        return GuideDraws({n: drawn.values[n] for n in names}, z, drawn.log_q, outside)
+        model, z = self.target.model, usable(drawn.z, drawn.inside)
+        values = {name: drawn.values[name] for name in model.latents}
+        log_q = np.full(count, np.nan) if self.flat.no_density else drawn.log_q
+        if model.windows.coordinates:
+            z = model.windows.wrapped(z, rng)
+            log_q = log_q + model.windows.log_weight(z, special.log_expit)
+            values |= {
+                n: v for n, v in self.target.constrain(z).items() if model.latents[n].is_real
+            }
+        draws = GuideDraws(values, z, log_q, drawn.inside, lambda: None)
+        return replace(draws, make_score=partial(self._score, params, draws))
+
+    def _score(self, params: Mapping, draws: GuideDraws) -> Score | None:
+        if gaussian := self.as_gaussian(params, draws):
+            return gaussian.score
+        if self.flat.no_density or (program := self._score_program) is None:
+            return None
+        params, some = self.flat.traced_params(params), np.isfinite(draws.z[:64]).all(axis=1)
+        # The density may not be computable from the latents alone, as with a deterministic map.
+        error = np.abs(program(draws.z[:64], params)[0] - draws.log_q[:64])[some]
+        return (lambda z: program(z, params)[1]) if np.median(error) < 0.01 else None
+
+    @cached_property
+    def _score_program(self) -> RowProgram | None:
+        model = self.target.model
+
+        def log_q(z: jax.Array, params: Mapping) -> jax.Array:
+            values = model.constrain(z)
+            return self.flat.log_q(values, params) + model.unconstrain(values)[1]
+
+        try:
+            return self.target.light_rows(jax.value_and_grad(log_q), model.example, self._example)
+        except (NotImplementedError, ValueError):  # a flow with no inverse, or a while loop
+            return None
 
     @cached_property
     def layout(self) -> GaussianLayout | None:
@@ -73,6 +108,8 @@ class GuideSampler:
             return False
         # Wide, so that a support frozen at another latent's value shows.
         probe = Gaussian(np.full(self.target.dim, 0.3), np.ones(self.target.dim))
+        windows = self.target.model.windows
+        probe.loc[list(windows.coordinates)] = windows.centres
         params = write_gaussian(self.layout, probe)
         return self.as_gaussian(params, self.draw(rng, params, 64)) is not None
 
@@ -90,7 +127,10 @@ class GuideSampler:
             gaussian = _mean_field_of(draws) if size == 2 * self.target.dim else None
         if gaussian is None:
             return None
-        error = np.abs(gaussian.log_density(draws.z[:64]) - draws.log_q[:64])
+        windows, z = self.target.model.windows, draws.z[:64]
+        gaussian = Gaussian(windows.wrapped(gaussian.loc), gaussian.root)
+        log_q = gaussian.log_density(z) + windows.log_weight(z, special.log_expit)
+        error = np.abs(log_q - draws.log_q[:64])
         return gaussian if np.median(error) < 1e-3 + 1e-6 * self.target.dim else None
 
 

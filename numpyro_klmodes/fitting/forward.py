@@ -12,6 +12,7 @@ from ..posterior.estimate import estimate_posterior, start_compiling
 from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from .draws import write_gaussian
 from .mixture_guide import AutoGaussianMixture, mixture_params
+from .settle import settle
 from .solutions import Fitter, Solution
 from .svi import CustomLoss
 
@@ -51,15 +52,17 @@ def fit_forward(fitter: Fitter, fold: bool) -> Solution:
     params = fitter.params_at(fitter.rng.choice(posterior.z, _STARTS))
     runs = runner.run(fitter.rng, params, progress_bar=fitter.progress_bar)
     best = int(runs.final_losses().argmin())
-    converged = sound and bool(runs.converged[best])
-    return fitter.solution_at(runs.params_of(best), converged, runs.losses[best])
+    params, converged = settle(
+        runner.objective, fitter.rng, runs.params_of(best), bool(runs.converged[best])
+    )
+    return fitter.solution_at(params, sound and converged, runs.losses[best])
 
 
 def _moments(posterior: Posterior, *, correlated: bool) -> Gaussian | None:
     z = posterior.z
     if not correlated or z.shape[1] <= DENSE_LIMIT:
         return moments_of(z, dense=correlated)
-    frame = posterior.sampler.tunings[posterior.order[0]].frame
+    frame = posterior.frame(0)
     return refit(frame, z, len(z) / 3) if len(posterior.order) == 1 else None
 
 

@@ -33,8 +33,11 @@ class Rung:
 
     def draw(self, target: Target, rng: np.random.Generator, count: int) -> GuideDraws:
         z = self.mixture.sample(rng, count)
-        outside = dict.fromkeys(target.model.latents, 0.0)
-        return GuideDraws(target.constrain(z), z, self.mixture.log_density(z), outside)
+        log_q, inside = (
+            self.mixture.log_density(z),
+            np.ones((count, len(target.model.latents)), bool),
+        )
+        return GuideDraws(target.constrain(z), z, log_q, inside, lambda: self.mixture.score)
 
     def as_guide(self, target: Target, rng: np.random.Generator) -> tuple[GuideSampler, dict]:
         def sampler_of(guide: Any) -> GuideSampler:

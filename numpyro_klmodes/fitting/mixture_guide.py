@@ -1,6 +1,5 @@
 """An autoguide that is a mixture of Gaussians."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from numpyro.infer.autoguide import AutoContinuous
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.infer.util import log_density
 
-from ..adapters.guide_setup import use_model_order
+from ..adapters.guide_setup import model_order, use_order
 from ..adapters.inputs import check_count
 from ..adapters.layouts import lower_triangular
 from ..numerics.low_rank import low_rank_factors
@@ -48,6 +47,7 @@ class AutoGaussianMixture(AutoContinuous):
     """
 
     _is_plain = True  # keeps no traced value in a closure, so it can be set up under jit
+    _is_portable = True  # its params mean the same in any new object
     _trains = True
 
     def __init__(
@@ -74,7 +74,7 @@ class AutoGaussianMixture(AutoContinuous):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        use_model_order(self)  # so that saved params stay valid
+        use_order(self, model_order(self))  # so that saved params stay valid
         self.rank = self.rank or max(round(self.latent_dim**0.5), 1)
 
     def _get_posterior(self) -> dist.MixtureSameFamily:
@@ -156,11 +156,6 @@ class AutoGaussianMixture(AutoContinuous):
         weights = posterior.mixing_distribution.probs
         change = weights - jax.lax.stop_gradient(weights)
         numpyro.factor(f"_{self.prefix}_weight_gradient", change @ gap)
-
-    def _for_drawing(self) -> "AutoGaussianMixture":
-        clone = copy.copy(self)
-        clone._trains = False
-        return clone
 
     def get_posterior(self, params: dict) -> dist.MixtureSameFamily:
         """The distribution of the flat, unconstrained latent vector."""

@@ -26,8 +26,8 @@ _MIN_EFFECTIVE_SHARE = 0.05
 def fit_by_propagation(fitter: Fitter, init: Mapping | None) -> Solution:
     target, model, layout = fitter.target, fitter.target.model, fitter.sampler.layout
     observations = jax.eval_shape(model.pointwise_log_likelihood, model.example).size
-    if observations < 2 or model.summed_out:
-        found = "it sums out discrete sites" if model.summed_out else f"it has {observations}"
+    if observations < 2 or model.summation:
+        found = "it sums out discrete sites" if model.summation else f"it has {observations}"
         raise ValueError(
             f"divergence='ep' needs a likelihood that splits into a term for each observation, "
             f"but {found}. Use divergence='forward', which has the same aim."

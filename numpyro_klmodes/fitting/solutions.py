@@ -12,6 +12,7 @@ from numpyro.infer.initialization import init_to_uniform
 
 from ..adapters.guide import FlatGuide
 from ..adapters.guide_setup import parts_of
+from ..adapters.inputs import same_values
 from ..adapters.layouts import location_params
 from ..numerics.gaussian import Gaussian
 from ..posterior.starts import Starts
@@ -29,7 +30,8 @@ from .draws import (
     write_gaussian,
 )
 from .polish import distinct_optima
-from .svi import WINDOW, CustomLoss, ManyStarts, Runs, stacked
+from .settle import settle
+from .svi import WINDOW, CustomLoss, ManyStarts, stacked
 
 _SUMMARY_DRAWS = 2000
 
@@ -49,7 +51,7 @@ class Fitter:
         self, flat: FlatGuide, target: Target, rng: np.random.Generator, progress_bar: bool
     ) -> None:
         self.flat, self.target, self.rng, self.progress_bar = flat, target, rng, progress_bar
-        self.initial = {**target.model.own_params, **flat.traced_params(flat.initial_params)}
+        self.initial = {**target.model.own_params, **flat.trainable(flat.initial_params)}
         self.sampler = GuideSampler(flat, target, self.initial)
         self._keeps_own_start = False
 
@@ -154,46 +156,57 @@ class Fitter:
     def svi_solutions(
         self, runner: ManyStarts, params: dict, symmetry: Symmetry | None, loss_is_elbo: bool
     ) -> list[Solution]:
-        """Run SVI to the end, and group the starts whose draws agree."""
+        """Run SVI to the end, group the starts whose draws agree, and settle each group."""
+        objective = runner.objective  # compiles while SVI runs
         runs = runner.run(self.rng, params, progress_bar=self.progress_bar)
-        final = self._final_losses(runner, runs)
-        groups: list[tuple[GuideDraws, list[int]]] = []
-        for start in np.argsort([-estimate.value for estimate in final]).tolist():
-            draws = self.sampler.draw(self.rng, runs.params_of(start), _SUMMARY_DRAWS)
-            members = next((group for seen, group in groups if _alike(draws, seen, symmetry)), None)
-            if members is None:
-                groups.append((draws, members := []))
-            members.append(start)
+        order = np.argsort([-e.value for e in self._minus_losses(runner, runs.params)]).tolist()
         # Where params are identified, the starts that share an optimum average out their noise.
         layout = self.sampler.layout
         identified = layout is not None and layout.rank is None and symmetry is None
-        solutions = []
-        for _, (best, *others) in groups:
+        ends = []
+        for best, *others in self._grouped({i: runs.params_of(i) for i in order}, symmetry):
             pooled = [best, *(start for start in others if identified and runs.converged[start])]
             params = jax.tree.map(lambda leaf, rows=pooled: leaf[rows].mean(axis=0), runs.params)
-            solution = self.solution_at(params, bool(runs.converged[best]), runs.losses[best])
-            elbo = final[best] if loss_is_elbo and np.isnan(solution.elbo.value) else solution.elbo
-            solutions.append(replace(solution, elbo=elbo, starts=1 + len(others)))
+            params, converged = settle(objective, self.rng, params, bool(runs.converged[best]))
+            ends.append((params, converged, runs.losses[best], 1 + len(others)))
+        solutions = []
+        for group in self._grouped({i: end[0] for i, end in enumerate(ends)}, symmetry):
+            solution = self.solution_at(*ends[group[0]][:3])
+            if loss_is_elbo and np.isnan(solution.elbo.value):
+                one = stacked(ends[group[0]][0], 1)
+                solution = replace(solution, elbo=self._minus_losses(runner, one)[0])
+            solutions.append(replace(solution, starts=sum(ends[i][3] for i in group)))
         return sorted(solutions, key=lambda s: -s.elbo.value) if loss_is_elbo else solutions
+
+    def _grouped(self, params: dict[int, dict], symmetry: Symmetry | None) -> list[list[int]]:
+        if len(params) == 1:
+            return [list(params)]
+        groups: list[tuple[GuideDraws, list[int]]] = []
+        for index, each in params.items():
+            draws = self.sampler.draw(self.rng, each, _SUMMARY_DRAWS)
+            members = next((group for seen, group in groups if _alike(draws, seen, symmetry)), None)
+            if members is None:
+                groups.append((draws, members := []))
+            members.append(index)
+        return [members for _, members in groups]
 
     def solution_at(
         self, params: Mapping, converged: bool, losses: np.ndarray | None = None
     ) -> Solution:
         target, elbo = self.target, Estimate(np.nan, np.nan)
         draws = self.sampler.draw(self.rng, params, min(20_000, 2**24 // target.dim))
-        moved = any(
-            not np.array_equal(params.get(n, v), v) for n, v in target.model.own_params.items()
-        )
+        own = target.model.own_params
+        moved = not all(same_values(params.get(name, value), value) for name, value in own.items())
         if not (self.flat.no_density or moved):
             elbo = mean_of(log_weights(target, draws))
         means = {name: value.mean(axis=0) for name, value in draws.values.items()}
         params = {**target.model.own_params, **params}
         return Solution(params, elbo, means, np.empty(0) if losses is None else losses, converged)
 
-    def _final_losses(self, runner: ManyStarts, runs: Runs) -> list[Estimate]:
+    def _minus_losses(self, runner: ManyStarts, params: dict) -> list[Estimate]:
         """Minus the loss of each start, over the draws at which it is finite."""
-        count = len(runs.losses)
-        frozen = runs.params, np.zeros(count), np.zeros((count, self.target.dim))
+        count = len(jax.tree.leaves(params)[0])
+        frozen = params, np.zeros(count), np.zeros((count, self.target.dim))
         losses = np.hstack([runner.advance(self.rng, *frozen)[2] for _ in range(3)])
         finite = [row[np.isfinite(row)] for row in losses]
         return [mean_of(-row if len(row) > 1 else np.array([np.nan])) for row in finite]
@@ -229,7 +242,7 @@ def start_at(target: Target, default: np.ndarray, init: Mapping) -> np.ndarray:
     z, _, inside = target.unconstrain_program({n: np.asarray(v, float) for n, v in values.items()})
     start = default.copy()
     for (name, site), is_inside in zip(latents.items(), inside[0], strict=True):
-        if name in init and not is_inside:
+        if name in init and not (is_inside and np.isfinite(z[0, site.span]).all()):
             raise ValueError(f"init[{name!r}] is outside the site's support, or on its edge.")
         start[site.span] = z[0, site.span] if name in init else default[site.span]
     return start

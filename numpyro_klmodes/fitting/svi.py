@@ -1,7 +1,8 @@
 """NumPyro's SVI from many starts at once, each with its own falling step size."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from ..adapters.guide import FlatGuide
 from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.progress import progress
 from ..posterior.target import Target
+from .settle import Objective
 
 WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
 _STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
@@ -46,10 +48,18 @@ class CustomLoss(ELBO):
         return {"loss": self.function(key, params), "mutable_state": None}
 
 
-def elbo_loss(target: Target, most_particles: int) -> Any:
-    particles = target.affordable(5e3 * most_particles, 1, most_particles)
-    kind = TraceEnum_ELBO if target.model.summed_out else Trace_ELBO
-    return kind(num_particles=particles)
+def elbo_loss(flat: FlatGuide, target: Target, most_particles: int) -> Any:
+    # NumPyro updates mutable state only with one particle.
+    most = 1 if flat.has_state or target.model.resists_batching else most_particles
+    kind = TraceEnum_ELBO if flat.draws_summed_sites else Trace_ELBO
+    return kind(num_particles=target.affordable(5e3 * most_particles, 1, most))
+
+
+def _model_for(flat: FlatGuide, trained: Collection[str]) -> Callable:
+    model = flat.model.holding_still(flat.model.fixed.keys() - trained)
+    if summation := flat.model.summation:
+        return summation.enumerable(model) if flat.draws_summed_sites else summation.marginal(model)
+    return model
 
 
 def stacked(params: Mapping, count: int) -> dict[str, Any]:
@@ -57,7 +67,10 @@ def stacked(params: Mapping, count: int) -> dict[str, Any]:
 
 
 class ManyStarts:
-    """`make_loss` maps a point, which differs from start to start, to a NumPyro loss."""
+    """`make_loss` maps a point, which differs from start to start, to a NumPyro loss.
+
+    The model's own params are trained if `example_params` names them, and held still otherwise.
+    """
 
     def __init__(
         self,
@@ -67,15 +80,13 @@ class ManyStarts:
         example_params: Mapping,
         count: int,
     ) -> None:
-        self._target = target
+        self._flat, self._target, self._make_loss = flat, target, make_loss
+        self._example = jax.tree.map(np.asarray, dict(example_params))
         args, kwargs = target.model.args, target.model.kwargs
 
         def window(row: tuple) -> tuple:
             params, step_size, key, point = row
-            loss = make_loss(point)
-            svi = SVI(target.model.enumerable, flat.guide, optim.Adam(step_size), loss)
-            key = as_key(key, for_any_sampler=flat.may_use_any_sampler)
-            first = svi.init(key, *args, init_params=params, **kwargs)
+            svi, first = self._start(params, step_size, key, point)
             origin, unravel = ravel_pytree(svi.optim.get_params(first.optim_state))
 
             def step(carry: tuple, _: None) -> tuple:
@@ -86,22 +97,59 @@ class ManyStarts:
                 # One overflow must not end a start, so such a step is skipped.
                 kept, position = jax.tree.map(
                     lambda a, b: jnp.where(jnp.isfinite(moved).all(), a, b),
-                    (new.optim_state, moved),
-                    (state.optim_state, position),
+                    (new._replace(rng_key=None), moved),
+                    (state._replace(rng_key=None), position),
                 )
-                return (new._replace(optim_state=kept), position, total + position), loss
+                return (kept._replace(rng_key=new.rng_key), position, total + position), loss
 
             losses: jax.Array
-            (_, last, total), losses = jax.lax.scan(
+            (state, last, total), losses = jax.lax.scan(
                 step, (first, origin, 0 * origin), length=WINDOW
             )
             drift = jnp.max(jnp.abs(last - origin)) / (step_size * np.sqrt(WINDOW))
-            return *(svi.constrain_fn(unravel(x)) for x in (last, total / WINDOW)), losses, drift
+            mutable = {n: v for n, v in (state.mutable_state or {}).items() if n in params}
+            ends = ({**mutable, **svi.constrain_fn(unravel(x))} for x in (last, total / WINDOW))
+            return *ends, losses, drift
 
-        params = jax.tree.map(np.asarray, dict(example_params))
-        row = params, np.float64(0), EXAMPLE_KEY, target.model.example
+        row = self._example, np.float64(0), EXAMPLE_KEY, target.model.example
         # In at least two batches, which run side by side.
         self._window = target.rows(window, row, max_batch=-(-count // 2), steps=WINDOW)
+
+    def _start(
+        self, params: Mapping, step_size: Any, key: jax.Array, point: Any
+    ) -> tuple[SVI, Any]:
+        flat, loss = self._flat, self._make_loss(point)
+        svi = SVI(_model_for(flat, params), flat.guide, optim.Adam(step_size), loss)
+        key = as_key(key, for_any_sampler=flat.may_use_any_sampler)
+        return svi, svi.init(key, *flat.model.args, init_params=params, **flat.model.kwargs)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """The loss on fixed keys, around any params, with the step in SVI's own coordinates."""
+        model = self._target.model
+
+        def start(key: jax.Array, params: Mapping) -> tuple:
+            svi, state = self._start(params, 0.0, key, model.example)
+            return svi, state, *ravel_pytree(svi.optim.get_params(state.optim_state))
+
+        def evaluate(key: jax.Array, params: Mapping, step: jax.Array) -> tuple:
+            svi, state, origin, unravel = start(key, params)
+
+            def loss(step: jax.Array) -> tuple:
+                moved = {**params, **svi.constrain_fn(unravel(origin + step))}
+                arguments = state.rng_key, moved, svi.model, svi.guide, *model.args
+                value = svi.loss.loss(*arguments, **model.kwargs)
+                return value, (value, moved)
+
+            derivative = jax.jacfwd if model.forward_mode else jax.grad
+            gradient, (value, moved) = derivative(loss, has_aux=True)(step)
+            return value, gradient, moved
+
+        size = jax.eval_shape(lambda *given: start(*given)[2], EXAMPLE_KEY, self._example).size
+        program = self._target.rows(
+            evaluate, EXAMPLE_KEY, self._example, np.zeros(size), max_batch=16
+        )
+        return Objective(program, size, self._target)
 
     def advance(
         self, rng: np.random.Generator, params: dict, step_sizes: np.ndarray, points: np.ndarray

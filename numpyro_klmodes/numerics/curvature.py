@@ -23,7 +23,7 @@ _RESCALINGS = 5
 _FAR_MOVE, _MAX_MOVES = 25.0, 5  # the squared distance, in sds, that outdates the curvature
 
 
-def _hessian_product(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> Product:
+def hessian_product(density: Density, gaussian: Gaussian, rng: np.random.Generator) -> Product:
     """Of minus the log density, averaged over draws from `gaussian`, for rows of about one sd."""
     points = gaussian.colour(matched_noise(rng, _DRAWS, gaussian.dim))
     at_points = density(points)[1].mean(axis=0)
@@ -86,11 +86,11 @@ def _log_diagonal(
     return np.nan_to_num(shrunk)
 
 
-def _curvature_root(
+def curvature_root(
     density: Density, gaussian: Gaussian, rng: np.random.Generator, products: int
 ) -> LowRankRoot:
     # A stiff axis hides the true scales, which show only once it is taken out.
-    product = _hessian_product(density, gaussian, rng)
+    product = hessian_product(density, gaussian, rng)
     scale = np.maximum(gaussian.bulk_sd, 1e-8 * np.abs(gaussian.loc))  # or steps are rounded away
     axes, values, bulk = _outliers(product, scale, rng, products)
     for _ in range(_RESCALINGS):
@@ -122,7 +122,7 @@ def fit_low_rank(
 
     for _ in range(_MAX_MOVES):
         with np.errstate(all="ignore"):
-            root = _curvature_root(density, start, rng, products)
+            root = curvature_root(density, start, rng, products)
             # Far from a Gaussian, as in a funnel, the curvature overstates an axis's reach.
             factors = (np.minimum(root.factors, root.factors**power) for power in (1, 0.5))
             guesses = [Gaussian(start.loc, replace(root, factors=each)) for each in factors]
@@ -175,7 +175,7 @@ def gain_left(density: Density, gaussian: Gaussian, rng: np.random.Generator) ->
     probes = rng.choice([-1.0, 1.0], (8, gaussian.dim))
     # Two independent averages, so that their noise does not count.
     first, second = (
-        gaussian.pull(_hessian_product(density, gaussian, rng)(gaussian.stretch(probes))) - probes
+        gaussian.pull(hessian_product(density, gaussian, rng)(gaussian.stretch(probes))) - probes
         for _ in range(2)
     )
     # Less the diagonal, which is the scales' share.

@@ -112,6 +112,18 @@ class Gaussian:
     def log_density(self, z: np.ndarray) -> np.ndarray:
         return 0.5 * (self.dim - self.distance2(z)) - self.entropy
 
+    def score(self, z: np.ndarray) -> np.ndarray:
+        """The gradient of the log density."""
+        return -Gaussian(self.loc, self.inverse_root).pull(self.whiten(z))
+
+    def marginal(self, coordinates: np.ndarray) -> "Gaussian":
+        """Of some coordinates; without their correlations, unless it is dense."""
+        if len(coordinates) == self.dim:
+            return self
+        if not self.is_dense:
+            return Gaussian(self.loc[coordinates], self.sd[coordinates])
+        return Gaussian(self.loc[coordinates], np.linalg.qr(self.root[coordinates].T, mode="r").T)
+
     def toward(self, other: "Gaussian", shares: np.ndarray) -> list["Gaussian"]:
         """Gaussians along the way to `other`, with scales that change geometrically."""
         if self.is_dense:

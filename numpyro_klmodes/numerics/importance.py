@@ -4,6 +4,12 @@ import numpy as np
 from arviz_stats.base import array_stats
 
 _FLAT_SPREAD = 1e-4  # nats; below it the weights differ only by rounding
+_MAX_RANGE = 300.0  # nats within the tail; over twice that, its weights underflow
+
+
+def khat_limit(count: int) -> float:
+    """The largest k̂ at which this many draws give a usable estimate."""
+    return min(0.7, 1 - 1 / np.log10(max(count, 11)))
 
 
 def smoothed_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -14,10 +20,14 @@ def smoothed_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
         return weights, np.inf
     if log_weights[finite].std() < _FLAT_SPREAD:
         return finite / finite.sum(), -np.inf
+    kept = log_weights[finite] - log_weights[finite].max()
+    # Raising weights to a power multiplies the k̂ of a heavy tail by that power.
+    tail_start = np.sort(kept)[-int(min(len(kept) / 5, 3 * len(kept) ** 0.5)) - 2]
+    power = min(1.0, _MAX_RANGE / max(-tail_start, 1.0))
     try:
         with np.errstate(all="ignore"):
-            smoothed, khat = array_stats.psislw(-log_weights[finite], axis=-1)
+            smoothed, khat = array_stats.psislw(-power * kept, axis=-1)
     except ValueError:  # the largest weights are all equal, so they are bounded
-        smoothed, khat = log_weights[finite] - log_weights[finite].max(), -np.inf
-    weights[finite] = np.exp(smoothed)
-    return weights / weights.sum(), float(khat)
+        smoothed, khat = kept, -np.inf
+    weights[finite] = np.exp(smoothed if power == 1 else kept)
+    return weights / weights.sum(), float(khat) / power

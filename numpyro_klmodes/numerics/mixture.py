@@ -26,6 +26,12 @@ class Mixture:
     def log_density(self, z: np.ndarray) -> np.ndarray:
         return special.logsumexp(self._log_terms(z), axis=0)
 
+    def score(self, z: np.ndarray) -> np.ndarray:
+        shares = special.softmax(self._log_terms(z), axis=0)[..., None]
+        return np.sum(
+            [s * c.score(z) for s, c in zip(shares, self.components, strict=True)], axis=0
+        )
+
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         counts = rng.multinomial(count, self.weights / self.weights.sum())
         parts = [c.sample(rng, n) for c, n in zip(self.components, counts, strict=True)]

@@ -27,8 +27,8 @@ _WORTH_SPREADING = 10**6  # work per gradient; under it, launching work on devic
 class Workshop:
     """Compiles the functions of one model, which share a cost and one float64 copy of its data."""
 
-    def __init__(self, cost: Cost) -> None:
-        self.cost = cost
+    def __init__(self, cost: Cost, resists_batching: bool) -> None:
+        self.cost, self.resists_batching = cost, resists_batching
         self.devices = jax.local_devices()
         if cost.work < _WORTH_SPREADING:
             with suppress(RuntimeError):  # the user may have turned the CPU backend off
@@ -99,19 +99,27 @@ class RowProgram:
         max_batch: int = 64,
         width: int | None = None,
         steps: int = 1,
+        float_type: type = np.float64,
     ) -> None:
-        cost, devices = workshop.cost, workshop.devices[:max_batch]
+        cost, in_turn = workshop.cost, workshop.resists_batching
+        devices = workshop.devices[: 1 if in_turn else max_batch]
 
         def size_for(cost: Cost) -> int:
             return _batch_size(cost, -(-max_batch // len(devices))) * len(devices)
 
         def batched(rows: Any, *shared: Any) -> Any:
-            return jax.vmap(lambda row: function(row, *shared))(rows)
+            def one(row: Any) -> Any:
+                return function(row, *shared)
+
+            if not in_turn:
+                with suppress(NotImplementedError):  # a callback in a guide or in `derived`
+                    return jax.vmap(one)(rows)
+            return jax.lax.map(one, rows)
 
         def trace(size: int) -> WideFunction:
             self._size = size
             batch = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (size, *leaf.shape)), row)
-            return WideFunction(batched, batch, *shared)
+            return WideFunction(batched, batch, *shared, float_type=float_type)
 
         traced = trace(size_for(replace(cost, work=width, peak=width) if width else cost))
         if width:

@@ -1,5 +1,6 @@
-"""Keeps BLAS's threads off the cores that XLA compiles and runs on."""
+"""What every public call holds while it runs."""
 
+import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -9,13 +10,18 @@ from threadpoolctl import threadpool_limits
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+_TURN = threading.RLock()
 
-def with_serial_blas(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Idle OpenBLAS threads spin for a while after each of our many small calls."""
+
+def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Calls take turns, since NumPyro's handler stack and BLAS's thread count are process-wide.
+
+    BLAS gets one thread, as its idle ones spin on the cores that XLA compiles and runs on.
+    """
 
     @wraps(function)
-    def limited(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with threadpool_limits(1, "blas"):
+    def in_turn(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with _TURN, threadpool_limits(1, "blas"):
             return function(*args, **kwargs)
 
-    return limited
+    return in_turn

@@ -7,12 +7,11 @@ from scipy import special
 
 from ..numerics.chains import BLOCK_ROWS
 from ..numerics.curvature import unexplained_axes
-from ..numerics.importance import smoothed_weights
+from ..numerics.importance import khat_limit, smoothed_weights
 from .partition import Partition
 from .response import Response
 from .target import Target
 
-_MAX_KHAT = 0.7
 AGREEMENT = 0.12  # in posterior sds for means, and in logarithms for sds
 _DIRECTIONS = 4
 
@@ -75,7 +74,7 @@ def confirm(
     inside = (assignment.labels == mode) & ~assignment.relabelled
     log_weights = np.where(inside, target.log_density(z) - log_q, -np.inf)
     weights, khat = smoothed_weights(log_weights)
-    if not khat < _MAX_KHAT:
+    if not khat < khat_limit(count):
         return Confirmation(khat)
     expected = special.softmax((1 - widening**2) * radius2 / 2)
     reweighting = Reweighting(target.constrain(z), expected, weights)
@@ -98,5 +97,5 @@ def _constrained_gaps(target: Target, reweighting: Reweighting) -> np.ndarray:
     gaps = np.zeros(target.dim)
     for name, site in target.model.latents.items():
         own = reweighting.gaps(reweighting.values[name])
-        gaps[site.span] = own if site.shape == site.free_shape else own.max(initial=0)
+        gaps[site.span] = own if site.is_elementwise else own.max(initial=0)
     return gaps

@@ -12,7 +12,7 @@ from ..numerics.chains import NUM_CHAINS
 from ..numerics.progress import progress
 from .masses import Masses, weigh
 from .modes import find_modes
-from .pooled import TARGET_ESS, Budget, Posterior, pool, search_problems
+from .pooled import TARGET_ESS, Budget, Posterior, pool, search_problems, wall_problems
 from .sampler import MAX_DIVERGENCE_RATE, Sampler
 from .target import Target
 from .user_draws import adopt
@@ -147,7 +147,11 @@ def _sample_on(sampler: Sampler, budget: Budget, wanted: float, progress_bar: bo
             wanted = max(1.05 * wanted, len(posterior.z) * min(1.1 * shortfall, 3))
     sampler.on_draws = None
     posterior = posterior if several else replace(posterior, masses=weigh(sampler))
-    problems = (*search_problems(sampler.modes), *_sampling_problems(posterior))
+    problems = (
+        *wall_problems(posterior),
+        *search_problems(sampler.modes),
+        *_sampling_problems(posterior),
+    )
     return replace(posterior, exhausted=room <= 1.02 or hopeless, problems=problems)
 
 

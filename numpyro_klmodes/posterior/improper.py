@@ -6,22 +6,23 @@ from ..numerics.gaussian import Gaussian
 from ..numerics.gaussian_fit import GaussianFit
 from .target import Target
 
-_MAX_LOG = 300.0  # a logarithm this large is running off to infinity
+_MAX_LOG = 300.0  # how far to follow a logarithm, short of overflow
+_MAX_SDS = 1e9
 _MAX_AXES = 100
 _ORIGINS = 4
 
 
 def runaway_sites(target: Target, rng: np.random.Generator, fit: GaussianFit) -> list[str]:
-    """The sites along which the fit ran off, or along which the density never falls."""
+    """The sites along which the density never falls, or along which a flat prior's fit ran off."""
     model = target.model
-    axes = fit.runaway_axes | (~model.is_real & (np.abs(fit.gaussian.loc) > _MAX_LOG))
+    axes = fit.runaway_axes & ~model.by_coordinate("has_proper_prior")
     if not axes.any() and not model.cost.may_not_halt:
         axes = _endless_ray(target, rng, fit.gaussian) != 0
     return [name for name, site in model.latents.items() if axes[site.span].any()]
 
 
 def _endless_ray(target: Target, rng: np.random.Generator, gaussian: Gaussian) -> np.ndarray:
-    """A direction in which the density falls no faster than 1 / distance, or zeros.
+    """A direction in which the density's tail has no finite integral, or zeros.
 
     Rays start at random draws, because a funnel's density rises along its very axis.
     """
@@ -32,9 +33,22 @@ def _endless_ray(target: Target, rng: np.random.Generator, gaussian: Gaussian) -
     rays = np.vstack([axes, -axes, outward])
     rays = rays[rays.any(axis=1)]
     for origin in gaussian.sample(rng, _ORIGINS):
-        reach = np.where((rays[:, ~is_real] != 0).any(axis=1), _MAX_LOG, 1e9)
+        origin = np.where(is_real, origin, origin.clip(-_MAX_LOG / 10, _MAX_LOG / 10))
+        reach = np.where((rays[:, ~is_real] != 0).any(axis=1), _MAX_LOG, _MAX_SDS)
         log_p = target.log_density(np.vstack([origin, origin + reach[:, None] * rays]))
-        rays = rays[log_p[1:] + np.log(reach) > log_p[0] - 3]
+        high = log_p[1:] + np.log(reach) > log_p[0] - 3
+        steps = (reach[:, None] * rays)[high]
+        rays = rays[high][~_falls_off(target, origin, steps)] if high.any() else steps
         if not len(rays):
             return np.zeros(target.dim)
     return rays[0]
+
+
+def _falls_off(target: Target, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Whether the tail is a power steeper than 1 / distance, or an exponential however gentle."""
+    log_p = np.array([target.log_density(origin + steps / 2**halvings) for halvings in range(4)])
+    with np.errstate(invalid="ignore"):
+        drops = np.diff(log_p, axis=0)  # over each doubling of the distance, farthest first
+        steep = np.all(drops > 1.001 * np.log(2), axis=0)
+        rounding = 1e-10 * (1 + np.abs(log_p[0]))
+        return steep | ((drops[0] > 1.9 * drops[1]) & (drops[1] > rounding))

@@ -11,7 +11,7 @@ from .confirmation import AGREEMENT, Confirmation, Reweighting, confirm
 from .masses import Masses
 from .modes import Modes, find_modes
 from .partition import Partition, Shape
-from .pooled import Budget, Posterior, pool, search_problems
+from .pooled import Budget, Posterior, pool, search_problems, wall_problems
 from .response import Response, respond, solvable
 from .sampler import Sampler
 from .symmetry import Pivot, Symmetry
@@ -66,8 +66,10 @@ def local_posterior(
     notable = [mode for mode, share in zip(found, masses.shares, strict=True) if share > 0.01]
     whole = len(solved) == target.dim or all(mode.all_confirmed for mode in notable)
     problems = search_problems(modes) or tuple({m.doubt: None for m in notable if m.doubt})
+    posterior = pool(sampler, masses, Budget(draws=size), measure_ess=False)
+    problems = problems if posterior.improper else (*wall_problems(posterior), *problems)
     return replace(
-        pool(sampler, masses, Budget(draws=size), measure_ess=False),
+        posterior,
         method="local",
         exhausted=True,
         problems=problems,

@@ -7,6 +7,8 @@ import numpy as np
 
 from ..adapters.draws import read_draws
 from ..numerics.chains import NUM_CHAINS, spread_effective_size
+from ..numerics.gaussian import Gaussian
+from ..numerics.threads import exclusive
 from .confirmation import Reweighting
 from .masses import Masses
 from .modes import Modes
@@ -14,6 +16,7 @@ from .partition import Assignment
 from .sampler import Sampler
 from .symmetry import components_overlap
 from .target import Target
+from .walls import BREAKDOWN, breaks_down
 
 TARGET_ESS = 4000
 MAX_DRAWS = 100_000
@@ -39,7 +42,8 @@ class Posterior:
     """Equally weighted draws, chain after chain, with modes numbered from the heaviest."""
 
     z: np.ndarray
-    landmarks: tuple[np.ndarray, np.ndarray]  # a few draws and their log densities
+    landmarks: tuple[np.ndarray, np.ndarray]  # a few draws, then points beyond; log densities
+    density_id: str
     labels: np.ndarray
     values: dict[str, np.ndarray]
     masses: Masses
@@ -63,6 +67,10 @@ class Posterior:
         return bool(self.sampler.modes.runaway_sites)
 
     @property
+    def is_cut_off(self) -> bool:
+        return BREAKDOWN in self.problems
+
+    @property
     def copies(self) -> int:
         symmetry = self.sampler.partition.symmetry
         return symmetry.copies if symmetry else 1
@@ -79,15 +87,20 @@ class Posterior:
         return mixed > 0.005 * sum(len(record.z) for record in records)
 
     def log_evidence(self) -> tuple[float, float]:
-        if self.improper or (self.method == "local" and self.problems):
+        if self.improper or self.is_cut_off or (self.method == "local" and self.problems):
             return np.nan, np.nan
         value, error = self.masses.total()
         return value + float(np.log(float(self.copies))), error
+
+    def frame(self, mode: int) -> Gaussian:
+        """The Gaussian that whitens a mode."""
+        return self.sampler.tunings[self.order[mode]].frame
 
     def assign(self, z: np.ndarray) -> Assignment:
         partition = self.sampler.partition
         return replace(partition, shapes=tuple(partition.shapes[i] for i in self.order)).assign(z)
 
+    @exclusive
     def aligned_draws(self, draws: Any, argument: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The mode of each of the user's draws, and the draws in that mode's labelling."""
         shapes = {name: site.shape for name, site in self.target.model.latents.items()}
@@ -105,6 +118,15 @@ def search_problems(modes: Modes) -> tuple[str, ...]:
         )
     early = "the mode search stopped early, while new modes were still appearing"
     return (early,) if modes.stopped_early else ()
+
+
+def wall_problems(posterior: Posterior) -> tuple[str, ...]:
+    sampler = posterior.sampler
+    for label in np.flatnonzero(posterior.masses.shares > 0.01):
+        z, frame = posterior.z[posterior.labels == label], posterior.frame(label)
+        if len(z) and breaks_down(sampler.target, z, frame, np.random.default_rng(0)):
+            return (BREAKDOWN,)
+    return ()
 
 
 def pool(sampler: Sampler, masses: Masses, budget: Budget, measure_ess: bool = True) -> Posterior:
@@ -126,10 +148,12 @@ def pool(sampler: Sampler, masses: Masses, budget: Budget, measure_ess: bool = T
     values = sampler.target.constrain(z)
     masses = Masses(masses.log_z[order], masses.log_z_se[order])
     ess = _least_ess(values, labels, masses.shares) if measure_ess else np.nan
-    few = z[:: max(size // 8, 1)]
+    few = z[:: max(size // 16, 1)]
+    few = np.concatenate([few, 3 * few - 2 * few.mean(axis=0)])
     return Posterior(
         z,
         (few, sampler.target.log_density(few)),
+        sampler.target.model.density_id,
         labels,
         values,
         masses,

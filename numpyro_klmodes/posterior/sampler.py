@@ -172,7 +172,7 @@ class Sampler:
         return divergences / sum(len(record.z) for record in own)
 
     def _has_obstacle(self, mode: int) -> bool:
-        """Whether trajectories can hit zero density, or a narrower mode with its own chains."""
+        """Whether paths can hit a bound, which NaN is not, or a narrower mode that has chains."""
         frame = self.tunings[mode].frame
         reach = special.chdtri(frame.dim, 1e-7)
         for other in (tuning.frame for tuning in self.tunings):
@@ -183,7 +183,7 @@ class Sampler:
         some = np.vstack([z[np.argsort(-frame.distance2(z))[:64]], z[:: max(len(z) // 192, 1)]])
         noise = np.asarray(np.random.default_rng(0).standard_normal(some.shape))
         nearby = some + frame.stretch(noise)
-        return bool(np.mean(self.target.log_density(nearby) == -np.inf) > 0.01)
+        return bool(np.mean(self.target.raw_log_density(nearby) == -np.inf) > 0.01)
 
     def reshape_partition(self, log_masses: np.ndarray) -> None:
         """Fit each mode's shape to its draws, and assign all draws again."""

@@ -17,13 +17,18 @@ _MANY = 2048  # rows
 _COSTLY = 50_000  # work above which skipping the gradient repays a further compilation
 
 
+def usable(z: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """With NaN in the rows that lie outside a site's support, or have rounded onto its edge."""
+    return np.where((inside.all(axis=1) & np.isfinite(z).all(axis=1))[:, None], z, np.nan)
+
+
 class Target:
     """NumPy in, float64 NumPy out. Only the thread that made it may use a function first."""
 
     def __init__(self, model: FlatModel) -> None:
         self.model = model
         self.dim = model.dim
-        self.workshop = Workshop(model.cost)
+        self.workshop = Workshop(model.cost, model.resists_batching)
         self.reusable: dict[str, Any] = {}  # the last program of each kind that a stage built
 
     def __reduce__(self) -> tuple:
@@ -67,6 +72,11 @@ class Target:
         return self.rows(self.model.log_density, self.model.example, max_batch=1024)
 
     @cached_property
+    def single_program(self) -> RowProgram:
+        """The log density in float32 arithmetic."""
+        return self.rows(self.model.log_density, self.model.example, float_type=np.float32)
+
+    @cached_property
     def constrain_program(self) -> RowProgram:
         return self.light_rows(self.model.constrain, self.model.example)
 
@@ -96,10 +106,13 @@ class Target:
     def with_gradients(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.gradient_program(z)
 
-    def log_density(self, z: np.ndarray) -> np.ndarray:
-        """Minus infinity wherever the model gives no finite value."""
+    def raw_log_density(self, z: np.ndarray) -> np.ndarray:
         costly = self.model.cost.work > _COSTLY or len(z) > _MANY
-        log_p = self.density_program(z) if costly else self.gradient_program(z)[0]
+        return self.density_program(z) if costly else self.gradient_program(z)[0]
+
+    def log_density(self, z: np.ndarray) -> np.ndarray:
+        """Minus infinity wherever the model gives no finite value; `walls.py` tells why."""
+        log_p = self.raw_log_density(z)
         return np.where(np.isfinite(log_p), log_p, -np.inf)
 
     def constrain(self, z: np.ndarray) -> dict[str, np.ndarray]:
@@ -110,7 +123,13 @@ class Target:
         """Flat vectors, NaN for draws outside the support."""
         latents = {name: np.asarray(values[name], float) for name in self.model.latents}
         z, _, inside = self.unconstrain_program(latents)
-        return np.where(inside.all(axis=1, keepdims=True), z, np.nan)
+        return self.model.windows.wrapped(usable(z, inside))
+
+    def has_moving_support(self, name: str) -> bool:
+        """Whether the site's bounds depend on another latent."""
+        site, z = self.model.latents[name], np.full((2, self.dim), [[0.3], [0.9]])
+        z[1, site.span] = 0.3
+        return not np.allclose(*self.constrain(z)[name], equal_nan=True)
 
     def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.prior_program(random_keys(rng, count))
@@ -129,7 +148,9 @@ class Target:
         if broken:
             raise ValueError(
                 f"The log density of site {broken[0]!r} is not finite at any point tried. Look "
-                "for NaN or infinity in its inputs, and for data outside its support."
+                "for NaN or infinity in its inputs, and for data outside its support. If it "
+                "factorises a matrix, call numpyro.enable_x64() first or add jitter."
+                + (" A callback that raises counts as NaN." if self.model.resists_batching else "")
             )
         gradients = np.isfinite(self.with_gradients(z[:8])[1]).any(axis=0)
         sites = [n for n, site in self.model.latents.items() if not gradients[site.span].all()]

@@ -53,7 +53,7 @@ class KL:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Displayed):
-    """Whether a guide can be trusted, and if not, why.
+    """Whether a guide can be trusted, and if not, why. It is true only if trustworthy.
 
     Attributes
     ----------
@@ -74,8 +74,9 @@ class Report(Displayed):
     worst_direction
         The unconstrained direction with the worst sd ratio, as weights on standardised
         coordinates, largest first.
-    khat
-        The Pareto k̂ of the importance weights. It cannot see a missed mode.
+    khat, khat_limit
+        The Pareto k̂ of the importance weights, and the most that so many draws allow. It cannot
+        see a missed mode.
     unavailable
         Why a number is NaN or None, by its name.
     """
@@ -92,6 +93,7 @@ class Report(Displayed):
     elbo: float
     elbo_se: float
     khat: float
+    khat_limit: float
     kl: KL
     unavailable: dict[str, str]
     reference: Reference
@@ -102,6 +104,9 @@ class Report(Displayed):
     _coords: dict[str, Any]
     _dims: dict[str, list[str]]
     _subject: Any = None  # what `repair` needs
+
+    def __bool__(self) -> bool:
+        return bool(self.verdict)
 
     @property
     def method(self) -> str:
@@ -129,7 +134,7 @@ class Report(Displayed):
         """Everything but the draws, in plain JSON types, with None for NaN and infinity."""
         scalars = (
             "verdict method guide_name up_to_relabelling captured_mode missed_mass missed_mass_se "
-            "elbo elbo_se log_evidence khat unavailable"
+            "elbo elbo_se log_evidence khat khat_limit unavailable"
         )
         about_reference = "reliable problems ess log_evidence_se num_starts smallest_basin"
         return _plain(

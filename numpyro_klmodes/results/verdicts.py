@@ -7,9 +7,14 @@ from typing import Any
 
 
 class Verdict(StrEnum):
+    """A string that is true only for "trustworthy"."""
+
     TRUSTWORTHY = "trustworthy"
     UNRELIABLE = "unreliable"
     INCONCLUSIVE = "inconclusive"
+
+    def __bool__(self) -> bool:
+        return self is Verdict.TRUSTWORTHY
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,14 @@ class Tolerances:
         The sd ratio in the worst unconstrained direction.
     kolmogorov
         Largest gap between the distribution functions, for every scalar and between modes.
+        It also limits the share of the guide that lies in empty space.
     outside_support
-        Share of the guide's draws at which the model has no density.
+        Share of the guide's draws at which the model has no density, and that at which it
+        overflows.
+    joint_shift
+        Distance between the means in the worst unconstrained direction, in posterior sds there.
+    joint_shape
+        Total variation distance in a few directions at once, with mean and covariance taken out.
     """
 
     sd_ratio: tuple[float, float] = (0.85, 1.25)
@@ -56,6 +67,8 @@ class Tolerances:
     joint_sd_ratio: tuple[float, float] = (0.67, 1.5)
     kolmogorov: float = 0.15
     outside_support: float = 0.001
+    joint_shift: float = 1.0
+    joint_shape: float = 0.3
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -13,15 +13,17 @@ from ..diagnostics.modes import captured_mode, missed_mass
 from ..diagnostics.verdict import public_rows
 from ..fitting.draws import GuideDraws, log_weights
 from ..numerics.chains import NUM_CHAINS
+from ..numerics.importance import khat_limit
 from ..posterior.estimate import refine
 from ..posterior.pooled import Posterior
 from ..posterior.target import Target
 from ..results.reference import Reference
 from ..results.report import Report
-from ..results.verdicts import Finding, Tolerances
-from .caveats import as_improper, as_local
+from ..results.verdicts import Finding, Tolerances, Verdict
+from .caveats import as_cut_off, as_improper, as_local
 from .explain import explain
 from .measure import Measurement, measure
+from .mix_ups import find_mix_up, lost_bounds, order_note, support_remedy
 from .quantities import Quantities, by_chain
 from .reference import ReferenceSource, as_reference
 from .subject import Subject
@@ -81,8 +83,7 @@ class Auditor:
         return count // NUM_CHAINS * NUM_CHAINS
 
     def measure(self, draws: GuideDraws, weights: np.ndarray) -> Measurement:
-        zero_density = float(np.mean(weights == -np.inf))
-        return measure(draws, zero_density, self.posterior, self._quantities, self._tolerances)
+        return measure(draws, weights, self.posterior, self._quantities, self._tolerances, self.rng)
 
     def _measure(self, subject: Subject) -> tuple[GuideDraws, np.ndarray, Measurement]:
         for round_ in range(_MAX_ROUNDS):
@@ -127,9 +128,12 @@ class Auditor:
             measurement.judgement,
             self._quantities.labels,
         )
+        sampler = subject.sampler
         explanation = explain(
-            subject, self.rng, draws, weights, posterior, self.options.progress_bar
+            subject, self.rng, draws, weights, posterior, judgement, self.options.progress_bar
         )
+        verdict, lost = judgement.verdict, lost_bounds(sampler)
+        mix_up = find_mix_up(sampler, draws, judgement, lost)
         evidence = Evidence(
             judgement,
             measurement.rows,
@@ -141,12 +145,14 @@ class Auditor:
             subject.divergence,
             explanation.is_mean_field,
             method=posterior.method,
-            is_point_mass=subject.sampler.flat.no_density == POINT_MASS,
+            is_point_mass=sampler.flat.no_density == POINT_MASS,
+            support_remedy=support_remedy(sampler, judgement),
+            mix_up=mix_up,
         )
         mass, mass_se = missed_mass(measurement.modes)
         report = Report(
-            verdict=judgement.verdict,
-            findings=(*find(evidence), *self._notes()),
+            verdict=Verdict.INCONCLUSIVE if verdict and lost else verdict,
+            findings=(*find(evidence), *(() if mix_up else order_note(sampler)), *self._notes()),
             checks=judgement.table(),
             variance=public_rows(measurement.rows, judgement),
             modes=measurement.modes,
@@ -157,6 +163,7 @@ class Auditor:
             elbo=explanation.elbo.value,
             elbo_se=explanation.elbo.se,
             khat=explanation.khat,
+            khat_limit=khat_limit(len(weights)),
             kl=explanation.kl,
             unavailable=explanation.unavailable,
             reference=reference,
@@ -164,16 +171,19 @@ class Auditor:
             guide_name=subject.name,
             up_to_relabelling=posterior.copies > 1,
             _samples={
-                "guide": by_chain(measurement.guide_values),
-                "reference": by_chain(measurement.reference_values),
+                "guide": by_chain(measurement.guide_values, independent=True),
+                "reference": by_chain(
+                    measurement.reference_values, independent=posterior.method == "local"
+                ),
             },
             _coords=labels.coords,
             _dims=labels.dims,
-            _subject=(subject.sampler.layout, self.options),
+            _subject=(sampler.layout, subject.if_amortised(), self.options),
         )
         if posterior.improper:
             return as_improper(report)
-        return as_local(report) if posterior.method == "local" else report
+        report = as_local(report) if posterior.method == "local" else report
+        return as_cut_off(report) if posterior.is_cut_off else report
 
     def _notes(self) -> Iterator[Finding]:
         posterior = self.posterior
@@ -196,7 +206,7 @@ class Auditor:
                 "in two. CircularReparam or a rotation avoids that.",
             )
         if reason := posterior.user_draws_rejected:
-            message = f"Your run was replaced by a new reference, because {reason}."
+            message = f"Your reference was replaced by a new one, because {reason}."
             yield Finding("reference_corrected", message)
         for name, kept in self._quantities.sampled.items():
             message = f"{name} is too large to check whole: {len(kept):,} spaced entries are."

@@ -10,7 +10,9 @@ from ..results.verdicts import Finding, Verdict
 
 
 def _guide_columns_only(variance: pd.DataFrame) -> pd.DataFrame:
-    unknown = variance.columns.difference(["guide_mean", "guide_sd", "heavy_tailed", "verdict"])
+    unknown = variance.columns.difference(
+        ["guide_mean", "guide_sd", "heavy_tailed", "verdict", "confirmed"]
+    )
     return variance.assign(**dict.fromkeys(unknown, np.nan))
 
 
@@ -24,17 +26,34 @@ def as_local(report: Report) -> Report:
     return replace(report, variance=rows.assign(**estimates, confirmed=known))
 
 
-def as_improper(report: Report) -> Report:
-    """No guide matches a posterior that does not exist, and the reference means nothing."""
-    problem = report.reference.problems[0]
+def _without_posterior(report: Report, verdict: Verdict, *findings: Finding) -> Report:
     inconclusive = str(Verdict.INCONCLUSIVE)
     return replace(
         report,
-        verdict=Verdict.UNRELIABLE,
-        findings=(
-            Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
-            Finding("reference_unreliable", "An improper posterior has no moments to compare."),
-        ),
+        verdict=verdict,
+        findings=findings,
         variance=_guide_columns_only(report.variance).assign(verdict=inconclusive),
         checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
+    )
+
+
+def as_improper(report: Report) -> Report:
+    """No guide matches a posterior that does not exist, and the reference means nothing."""
+    problem = report.reference.problems[0]
+    return _without_posterior(
+        report,
+        Verdict.UNRELIABLE,
+        Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
+        Finding("reference_unreliable", "An improper posterior has no moments to compare."),
+    )
+
+
+def as_cut_off(report: Report) -> Report:
+    """Guide and reference pile up against the same failure, so their agreement means nothing."""
+    problem = report.reference.problems[0]
+    return _without_posterior(
+        report,
+        Verdict.INCONCLUSIVE,
+        Finding("numerical_failure", f"{problem[0].upper()}{problem[1:]}."),
+        Finding("reference_unreliable", "A posterior that is cut off has no moments to compare."),
     )

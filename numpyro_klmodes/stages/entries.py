@@ -10,6 +10,7 @@ import pandas as pd
 from ..adapters.guide import checked_params
 from ..adapters.inputs import same_values
 from ..adapters.model import FlatModel
+from ..posterior.periodic import target_of
 from ..posterior.target import Target
 from ..results.comparison import Comparison
 from ..results.fit import Fit
@@ -96,7 +97,7 @@ def shared_model_params(
     frozen = FlatModel(
         model.model, model.args, model.kwargs, {**model.fixed, **shared}, frozen=True
     )
-    return entries, Target(frozen), shared
+    return entries, target_of(frozen), shared
 
 
 def as_comparison(

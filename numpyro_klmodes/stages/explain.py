@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..diagnostics.modes import mass_divergence, with_guide_mass
+from ..diagnostics.verdict import Judgement
 from ..fitting.causes import Walk, walk_gaussian, walk_other, walk_to_gaussian
 from ..fitting.draws import Estimate, GuideDraws, mean_of
 from ..numerics.gaussian import Gaussian
@@ -32,6 +33,7 @@ def explain(
     draws: GuideDraws,
     log_weights: np.ndarray,
     posterior: Posterior,
+    judgement: Judgement,
     progress_bar: bool,
 ) -> Explanation:
     sampler = subject.sampler
@@ -40,11 +42,15 @@ def explain(
         unavailable = dict.fromkeys(("elbo", "khat", "kl"), reason)
         return Explanation(Estimate(np.nan, np.nan), np.nan, KL(), unavailable)
     elbo, khat = mean_of(log_weights), smoothed_weights(log_weights)[1]
+    if elbo.value == -np.inf and not judgement.checks["outside_support"].value[0]:
+        unavailable = dict.fromkeys(("elbo", "kl"), "the model overflows at some of the draws")
+        return Explanation(Estimate(np.nan, np.nan), khat, KL(), unavailable)
     if elbo.value == -np.inf:
         reason = "the guide has draws where the model has no density, so the total is infinite"
         return Explanation(elbo, khat, KL(np.inf, 0.0), {"kl.causes": reason})
-    if posterior.improper:
-        return Explanation(elbo, khat, KL(), {"kl": "the posterior is improper"})
+    if posterior.improper or posterior.is_cut_off:
+        reason = "the posterior is improper" if posterior.improper else "the reference is cut off"
+        return Explanation(elbo, khat, KL(), {"kl": reason})
     log_evidence = Estimate(*posterior.log_evidence())
     if gaussian := sampler.as_gaussian(subject.params, draws):
         rank = sampler.layout.rank if sampler.layout else None

@@ -99,7 +99,9 @@ def _fit_by_svi(
     gaussian = loss is None and fitter.sampler.layout and not fitter.target.model.own_params
     default = _GAUSSIAN_STARTS if gaussian else _OTHER_STARTS
     count = 1 if init is not None else num_starts or default
-    runner = fitter.runner(loss or elbo_loss(fitter.target, 4 if gaussian else 8), count)
+    runner = fitter.runner(
+        loss or elbo_loss(fitter.flat, fitter.target, 4 if gaussian else 8), count
+    )
     # After SVI, which takes longest to compile.
     fitter.target.start_compiling(
         "prior_program", "gradient_program", "constrain_program", "density_program"

@@ -9,15 +9,15 @@ from ..diagnostics import directions
 from ..diagnostics.directions import Side
 from ..diagnostics.marginals import Design, compare_sites
 from ..diagnostics.modes import missed_mass, with_guide_mass
-from ..diagnostics.verdict import Check, Judgement, ratio_check, row_checks, share_check
+from ..diagnostics.verdict import Check, Judgement, row_checks, share_check
 from ..fitting.draws import GuideDraws
-from ..numerics.gaussian import DENSE_LIMIT
 from ..posterior.confirmation import AGREEMENT
 from ..posterior.pooled import Posterior
 from ..results.verdicts import Tolerances, Verdict
+from .densities import allowed_kl, bulk_kl, harmless_kl, support_checks
+from .joint import JointComparison
 from .quantities import Quantities
 from .reference import mode_table
-from .suspects import suspect_directions
 from .voids import can_measure_voids, mass_in_voids
 
 _MIN_USABLE_DRAWS = 200
@@ -37,10 +37,11 @@ class Measurement:
 
 def measure(
     draws: GuideDraws,
-    zero_density: float,
+    log_weights: np.ndarray,
     posterior: Posterior,
     quantities: Quantities,
     tolerances: Tolerances,
+    rng: np.random.Generator,
 ) -> Measurement:
     doubted, inert = bool(posterior.problems), posterior.target.model.inert
     if inert.any():  # SVI leaves these at any value, which must not decide a draw's mode
@@ -61,46 +62,56 @@ def measure(
         _blank(rows, _unconfirmed(posterior, quantities, reference_values))
     excused = _depends_on_labelling(posterior, quantities) if posterior.labels_switch else False
     checks = row_checks(rows, tolerances, doubted=doubted, excused=excused)
-    checks["outside_support"] = _support_check(draws, zero_density, tolerances)
+    checks |= support_checks(draws, log_weights, posterior, tolerances)
 
     modes, axes = with_guide_mass(mode_table(posterior), guide_labels), pd.DataFrame()
     modes_matter = not quantities.restricted or rows["mode_contrast"].max() > _MODE_CONTRAST
-    if modes_matter:
+    usable = guide_labels >= 0
+    if modes_matter and usable.any():
         mass, limit = missed_mass(modes), tolerances.missed_mass
         checks["missed_mass"] = share_check(*mass, limit, "all modes", doubted=doubted)
 
     worst = pd.Series(dtype=float)
-    usable = guide_labels >= 0
     if len(chosen) and usable.sum() >= _MIN_USABLE_DRAWS:
-        names = quantities.coordinate_labels()
-        rows = rows.join(_mean_field_columns(reference, modes, names))
+        names, blurred = quantities.coordinate_labels(), doubted or bool(np.any(excused))
+        rows = rows.join(_mean_field_columns(reference, modes, names, posterior))
         guide = guide if usable.all() else guide.subset(usable)
-        large = len(chosen) > DENSE_LIMIT
-        suspects = suspect_directions(posterior, reference) if large else z[:0]
-        if len(chosen) < posterior.target.dim:
-            guide, reference = (replace(side, z=side.z[:, chosen]) for side in (guide, reference))
-        joint, weights = directions.worst_directions(guide, reference, suspects[:, chosen])
-        loadings = [pd.Series(row, names[chosen]) for row in weights]
-        joint.index = pd.Index(list(map(_describe, loadings, joint["mode"])))
-        blurred = doubted or bool(np.any(excused))
-        checks["joint_sd_ratio"] = ratio_check(joint, tolerances.joint_sd_ratio, doubted=blurred)
-        worst = _largest_first(loadings[checks["joint_sd_ratio"].severity.argmax()])
-        axes = directions.mode_axes(guide, reference) if modes_matter else axes
-        if not axes.empty:
-            where = [
-                f"modes {a} and {b}" for a, b in zip(axes["first"], axes["second"], strict=True)
-            ]
-            distance = axes["kolmogorov"], axes["kolmogorov_se"], tolerances.kolmogorov
-            checks["between_modes"] = share_check(*distance, where, doubted=blurred)
-        # Last, since it costs model evaluations and can only turn a pass into a failure.
+        joint = JointComparison(guide, reference, posterior, chosen, names)
+        found, worst = joint.checks(tolerances, doubted=blurred)
+        checks |= found
+        if modes_matter:
+            axes = directions.mode_axes(guide.columns(chosen), reference.columns(chosen))
+            checks |= _between_modes(axes, tolerances, blurred)
+        # The rest cost model evaluations, and can only turn a pass into a failure.
         whole = not quantities.restricted and can_measure_voids(posterior)
-        if whole and Judgement(checks).verdict is not Verdict.UNRELIABLE:
+        if whole and _is_open(checks):
             aligned = posterior.assign(draws.z[usable]).z
             share = mass_in_voids(aligned, guide_labels[usable], posterior)
             checks["empty_space"] = share_check(
                 *share, tolerances.kolmogorov, "the guide", doubted=blurred
             )
+        kl = None if inert.any() else bulk_kl(draws, log_weights, posterior)
+        is_close = kl is not None and kl.value + 2 * kl.se < harmless_kl(tolerances)
+        if _is_open(checks) and not is_close:
+            joint.look_closer(draws, rng)
+            found, worst = joint.checks(tolerances, doubted=blurred)
+            checks |= found
+        if kl and not quantities.restricted and _is_open(checks):
+            limit = allowed_kl(tolerances, posterior.target.dim)
+            checks["kl"] = share_check(kl.value, kl.se, limit, "the guide", doubted=blurred)
     return Measurement(Judgement(checks), rows, modes, axes, worst, guide_values, reference_values)
+
+
+def _is_open(checks: dict[str, Check]) -> bool:
+    return Judgement(checks).verdict is not Verdict.UNRELIABLE
+
+
+def _between_modes(axes: pd.DataFrame, tolerances: Tolerances, doubted: bool) -> dict[str, Check]:
+    if axes.empty:
+        return {}
+    where = [f"modes {a} and {b}" for a, b in zip(axes["first"], axes["second"], strict=True)]
+    distance = axes["kolmogorov"], axes["kolmogorov_se"], tolerances.kolmogorov
+    return {"between_modes": share_check(*distance, where, doubted=doubted)}
 
 
 def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.ndarray, tuple, tuple]:
@@ -156,16 +167,9 @@ def _differ(before: dict[str, np.ndarray], after: dict[str, np.ndarray]) -> np.n
     return ~np.concatenate([each.all(axis=0).ravel() for each in same])
 
 
-def _support_check(draws: GuideDraws, zero_density: float, tolerances: Tolerances) -> Check:
-    outside = np.isnan(draws.z).any(axis=1).mean()
-    share = max(outside, zero_density)
-    site = max(draws.outside, key=draws.outside.__getitem__)
-    where = "any site" if not share else site if outside else "the likelihood or a factor"
-    error = np.sqrt(share * (1 - share) / len(draws.z))
-    return share_check(share, error, tolerances.outside_support, where)
-
-
-def _mean_field_columns(reference: Side, modes: pd.DataFrame, names: np.ndarray) -> pd.DataFrame:
+def _mean_field_columns(
+    reference: Side, modes: pd.DataFrame, names: np.ndarray, posterior: Posterior
+) -> pd.DataFrame:
     """What a factorised Gaussian would lose in the mode where the guide is, and to whom."""
     theory = directions.mean_field_theory(reference.in_mode(int(modes["guide_mass"].argmax())).z)
     if theory is None or len(names) < 2:
@@ -173,18 +177,5 @@ def _mean_field_columns(reference: Side, modes: pd.DataFrame, names: np.ndarray)
     ratio, partner, correlation = theory
     columns = {"mean_field_sd_ratio": ratio, "correlated_with": names[partner]}
     table = pd.DataFrame({**columns, "correlation": correlation}, index=names)
-    return table[~table.index.duplicated(keep=False)]
-
-
-def _largest_first(loadings: pd.Series) -> pd.Series:
-    ordered = loadings.iloc[np.argsort(-loadings.abs().to_numpy())]
-    return ordered * np.sign(ordered.iloc[0])
-
-
-def _describe(loadings: pd.Series, mode: int) -> str:
-    ordered = _largest_first(loadings)
-    notable = ordered[ordered.abs() > 0.25 * ordered.iloc[0]]
-    terms = " ".join(f"{weight:+.2f} {name}" for name, weight in notable.head(3).items())
-    terms = terms if len(notable) > 1 else f"unconstrained {notable.index[0]}"
-    more = f" and {len(notable) - 3} more" if len(notable) > 3 else ""
-    return f"{terms.lstrip('+')}{more}{f' in mode {mode}' if mode >= 0 else ''}"
+    elementwise = posterior.target.model.by_coordinate("is_elementwise")
+    return table[elementwise & ~table.index.duplicated(keep=False)]

@@ -16,8 +16,10 @@ MAX_COMPUTED_ROWS = 10_000  # of deterministic and derived values together
 _SAMPLED_ROWS = 1000  # of a site that does not fit into that
 
 
-def by_chain(sites: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {n: v.reshape(NUM_CHAINS, len(v) // NUM_CHAINS, *v.shape[1:]) for n, v in sites.items()}
+def by_chain(sites: Mapping[str, np.ndarray], *, independent: bool) -> dict[str, np.ndarray]:
+    """Independent draws are one chain, so that nobody is offered an r̂ for them."""
+    chains = 1 if independent else NUM_CHAINS
+    return {n: v.reshape(chains, len(v) // chains, *v.shape[1:]) for n, v in sites.items()}
 
 
 class Quantities:
@@ -134,12 +136,11 @@ class Quantities:
         return {name: values[name] for name in self.names}
 
     def coordinate_labels(self) -> np.ndarray:
-        """A name for each unconstrained coordinate."""
-        labels = []
-        for name, site in self._target.model.latents.items():
-            own = [f"{name}~{index}" for index in range(math.prod(site.free_shape))]
-            labels += self.labels.of(name, site.shape) if site.shape == site.free_shape else own
-        return np.array(labels, object)
+        """For each unconstrained coordinate, the label of the entry that it stands for."""
+        sites = self._target.model.latents.items()
+        return np.concatenate(
+            [np.array(self.labels.of(n, site.shape), object)[site.entries()] for n, site in sites]
+        )
 
     def coordinates(self) -> np.ndarray:
         """The unconstrained coordinates of the selected latent sites."""

@@ -11,6 +11,7 @@ from ..adapters.draws import read_draws
 from ..adapters.model import FlatModel
 from ..posterior.estimate import estimate_posterior, start_compiling
 from ..posterior.local import local_posterior
+from ..posterior.periodic import target_of
 from ..posterior.pooled import TARGET_ESS, Budget, Posterior
 from ..posterior.target import Target
 from ..results.reference import Reference
@@ -24,7 +25,7 @@ def target_for(model: FlatModel, reference: Any) -> Target:
     """The reference's own, with all that it has compiled, if model and data are unchanged."""
     if isinstance(reference, Reference) and model.is_same_as(reference._posterior.target.model):
         return reference._posterior.target
-    return Target(model)
+    return target_of(model)
 
 
 def spaced(z: np.ndarray, count: int = _HINTS) -> np.ndarray:
@@ -39,13 +40,13 @@ class ReferenceSource:
         self._target, self._fold, self._progress_bar = target, fold, progress_bar
         self._local = isinstance(given, str) and given == "local"
         self._stored: Posterior | None = None
-        self._user_values, self._user_diverged = None, False
+        self._user_values, self._user_diverged, self._is_current = None, False, True
         self.coords: dict[str, Any] = {}
         self.dims: dict[str, list[str]] = {}
         if isinstance(given, Reference):
             self.coords, self.dims = given.coords, given.dims
             self._stored = given._posterior
-            _check_same_density(given._posterior, target)
+            self._is_current = _has_same_density(given._posterior, target)
             return
         if not isinstance(given, str):
             draws = read_draws(given, "reference")
@@ -74,27 +75,31 @@ class ReferenceSource:
         options = {"fold": self._fold, "progress_bar": self._progress_bar}
         if stored := self._stored:
             covers = stored.solved is None or np.isin(wanted, stored.solved).all()
-            if covers and not any(_shows_new_mode(stored, target, z) for z in guide_draws):
+            if stored.target is not target:
+                stored = replace(stored, sampler=stored.sampler.fork(target, rng))
+            is_whole = covers and self._is_current
+            if is_whole and not any(_shows_new_mode(stored, target, z) for z in guide_draws):
                 return stored
             budget = stored.budget
             hints.append(spaced(stored.z))
         if self._local or (stored and stored.method == "local"):
-            return local_posterior(target, rng, wanted, hints=np.concatenate(hints), **options)
-        user_z = None if self._user_values is None else target.unconstrain(self._user_values)
-        posterior = estimate_posterior(
-            target,
-            rng,
-            budget,
-            hints=np.concatenate(hints if user_z is None else [*hints, spaced(user_z, 2 * _HINTS)]),
-            user_draws=None if self._user_diverged else user_z,
-            **options,
-        )
+            posterior = local_posterior(target, rng, wanted, hints=np.concatenate(hints), **options)
+        else:
+            user_z = None if self._user_values is None else target.unconstrain(self._user_values)
+            hints += [] if user_z is None else [spaced(user_z, 2 * _HINTS)]
+            user_z = None if self._user_diverged else user_z
+            posterior = estimate_posterior(
+                target, rng, budget, hints=np.concatenate(hints), user_draws=user_z, **options
+            )
         if self._user_diverged:
             return replace(posterior, user_draws_rejected="it has divergent transitions")
+        if not self._is_current:
+            return replace(posterior, user_draws_rejected="the model has changed since it was made")
         return posterior
 
 
-def _check_same_density(stored: Posterior, target: Target) -> None:
+def _has_same_density(stored: Posterior, target: Target) -> bool:
+    """Refuses a density that differs at the draws. One that agrees there may differ elsewhere."""
     ours, theirs = (
         {name: site.free_shape for name, site in t.model.latents.items()}
         for t in (target, stored.target)
@@ -103,18 +108,20 @@ def _check_same_density(stored: Posterior, target: Target) -> None:
         raise ValueError(f"reference has the latent sites {theirs}, but the model has {ours}.")
     z, log_p = stored.landmarks
     slack = 10 * np.finfo(np.float32).eps  # data may have passed through float32
-    if not np.allclose(target.log_density(z), log_p, slack, 1e-3):
+    near, far = np.split(np.isclose(target.log_density(z), log_p, slack, 1e-3), 2)
+    if not near.all():
         raise ValueError(
             "reference was made for another model, other data or other values of the model's "
             "own params: its log density differs. Leave it out to have a new one made."
         )
+    return bool(far.all()) and stored.density_id == target.model.density_id
 
 
 def _shows_new_mode(stored: Posterior, target: Target, z: np.ndarray) -> bool:
     """Whether guide draws are as dense as the reference's, yet where it has none."""
     assignment = stored.assign(spaced(z, 64))
     dense = (
-        target.log_density(assignment.z) > np.median(stored.landmarks[1]) - 5
+        target.log_density(assignment.z) > np.median(np.split(stored.landmarks[1], 2)[0]) - 5
         if len(assignment.z)
         else []
     )
@@ -144,7 +151,7 @@ def as_reference(
     ]
     log_evidence, log_evidence_se = posterior.log_evidence()
     return Reference(
-        samples=by_chain(samples),
+        samples=by_chain(samples, independent=posterior.method == "local"),
         modes=mode_table(posterior),
         mode_means={n: np.array([draws[n].mean(axis=0) for draws in by_mode]) for n in samples},
         log_evidence=log_evidence,

@@ -33,6 +33,12 @@ class Subject:
         if prototype is None or prototype is not known:
             sampler = GuideSampler(set_up(guide, target, params), target, params)
             target.reusable["sampler"] = prototype, sampler
+        sampler.flat.check_state(params)
+        if np.isnan(sampler.flat.scale):
+            raise ValueError(
+                "guide has a handlers.scale that differs between its sites, so SVI's optimum is "
+                "no posterior. Pass the model and the guide without those scales."
+            )
         if abs(sampler.flat.scale - 1) > 1e-4:
             raise ValueError(
                 f"guide is scaled by {sampler.flat.scale:g}. Pass it and the model without that "
@@ -43,6 +49,11 @@ class Subject:
     @property
     def name(self) -> str:
         return name_of(self.sampler.flat.guide)
+
+    def if_amortised(self) -> tuple[Any, Mapping] | None:
+        """The guide and its params, if they also serve new data."""
+        flat = self.sampler.flat
+        return (flat.guide, self.params) if flat.is_amortised(self.params) else None
 
     @property
     def why_not_retrain(self) -> str | None:

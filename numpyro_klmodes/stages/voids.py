@@ -25,7 +25,7 @@ def mass_in_voids(z: np.ndarray, labels: np.ndarray, posterior: Posterior) -> tu
         matched = z[:count].copy()
         for mode in np.unique(labels[:count]):
             ours, theirs = z[labels == mode], posterior.z[posterior.labels == mode]
-            frame = posterior.sampler.tunings[posterior.order[mode]].frame
+            frame = posterior.frame(mode)
             if min(len(ours), len(theirs)) > (10 * target.dim + 10 if frame.is_dense else 50):
                 members = labels[:count] == mode
                 matched[members] = _moment_matched(matched[members], ours, theirs, frame)

@@ -1,0 +1,110 @@
+"""Takes any guide from where Adam stopped to its optimum, however the model is scaled.
+
+Adam stalls in a narrow valley and looks converged. So each round climbs the loss on fixed keys,
+in coordinates that whiten its curvature, and keeps the step only if fresh keys confirm a gain.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..numerics.climb import climb
+from ..numerics.curvature import curvature_root
+from ..numerics.gaussian import Gaussian
+from ..numerics.keys import random_keys
+from ..numerics.programs import RowProgram
+from ..posterior.target import Target
+
+_MAX_ROUNDS = 12
+_CURVATURE_KEYS = 16
+_FIRST_SCALE, _STEP = 0.01, 1e-4  # of a param, and of finite differences in that unit
+_FLATTEST = 1e-10  # eigenvalue of the equilibrated curvature that differences can resolve
+_FLAT = 0.01  # slope, per whitened unit
+_NOTABLE_GAIN = 0.01  # nats
+_SHARES = (1.0, 0.5, 0.2)  # of a step; part of it may only have fitted the fixed keys
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`program(keys, params, step)` gives each key's loss, its gradient, and the moved params."""
+
+    program: RowProgram
+    size: int
+    target: Target
+
+    def height(self, keys: np.ndarray, params: Mapping, step: np.ndarray) -> tuple:
+        losses, gradients, _ = self.program(keys, params, step)
+        return -losses.mean(), -gradients.mean(axis=0)
+
+
+def settle(
+    objective: Objective, rng: np.random.Generator, params: Mapping, stood_still: bool
+) -> tuple[dict[str, Any], bool]:
+    """The params at the nearest optimum, and whether they are there."""
+    target, origin = objective.target, np.zeros(objective.size)
+    most = int(np.clip(2**20 // objective.size, _CURVATURE_KEYS, 512))
+    count, scale = target.affordable(2e6, _CURVATURE_KEYS, most), origin + _FIRST_SCALE
+    for _ in range(_MAX_ROUNDS):
+        keys = random_keys(rng, count)
+        losses, gradients, _ = objective.program(keys, params, origin)
+        keys = keys[np.isfinite(losses) & np.isfinite(gradients).all(axis=1)]
+        if not len(keys):
+            break
+        with np.errstate(all="ignore"):
+            frame = _whitening(objective, rng, keys[:_CURVATURE_KEYS], params, scale)
+        height = partial(_whitened, partial(objective.height, keys, params), frame)
+        summit = climb(height, origin, max_evaluations=target.affordable(2e6, 15, 40), flat=_FLAT)
+        better = _confirmed(objective, random_keys(rng, count), params, frame.stretch(summit.point))
+        if better is None:
+            return dict(params), stood_still or summit.slope < _FLAT
+        params, scale = better, frame.conditional_sd.clip(max=1)
+    return dict(params), False
+
+
+def _whitened(height: Callable, frame: Gaussian, white: np.ndarray) -> tuple[float, np.ndarray]:
+    value, gradient = height(frame.stretch(white))
+    return value, frame.pull(gradient)
+
+
+def _whitening(
+    objective: Objective,
+    rng: np.random.Generator,
+    keys: np.ndarray,
+    params: Mapping,
+    scale: np.ndarray,
+) -> Gaussian:
+    def density(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        heights, gradients = zip(*(objective.height(keys, params, s) for s in steps), strict=True)
+        return np.array(heights), np.array(gradients)
+
+    start, target = Gaussian(0 * scale, scale), objective.target
+    if objective.size > target.affordable(3e7, 50, 500):
+        products = target.affordable(2e5, 8, 32)
+        return Gaussian(start.loc, curvature_root(density, start, rng, products))
+    slopes = density(np.vstack([start.loc, np.diag(_STEP * scale)]))[1]
+    curvature = np.nan_to_num((slopes[0] - slopes[1:]) * scale / _STEP, posinf=0, neginf=0)
+    unit = np.abs(np.diag(curvature)).clip(_FLATTEST) ** -0.5
+    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(unit, unit))
+    stretch = np.where(np.abs(values) > _FLATTEST, np.abs(values) ** -0.5, 1)
+    return Gaussian(start.loc, (scale * unit)[:, None] * vectors * stretch)
+
+
+def _confirmed(
+    objective: Objective, keys: np.ndarray, params: Mapping, step: np.ndarray
+) -> dict[str, Any] | None:
+    """The params after the best share of the step, if they are clearly better on these keys."""
+    before = objective.program(keys, params, 0 * step)[0]
+    keys, before = keys[np.isfinite(before)], before[np.isfinite(before)]
+    best, best_gain = None, _NOTABLE_GAIN
+    for share in _SHARES if len(keys) > 1 else ():
+        after, _, moved = objective.program(keys, params, share * step)
+        gains = before - after
+        if np.isfinite(gains).all() and gains.mean() > max(
+            best_gain, 3 * gains.std() / len(keys) ** 0.5
+        ):
+            best, best_gain = jax.tree.map(lambda leaf: leaf[0], moved), gains.mean()
+    return best

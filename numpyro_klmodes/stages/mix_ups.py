@@ -1,0 +1,110 @@
+"""Slips in how a guide was set up, which look like a poor fit and have a plainer cure."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+from numpyro.infer.autoguide import AutoGuide
+
+from ..adapters.guide_setup import flat_parts, model_order, parts_of
+from ..adapters.layouts import positions
+from ..diagnostics.verdict import Judgement
+from ..fitting.draws import GuideDraws, GuideSampler
+from ..results.verdicts import Finding, Verdict
+from .densities import LIKELIHOOD
+
+_DRAWS = 256
+_CLEAR_GAIN = 1.0  # nats of log density
+_EAGER_CALL = "numpyro.handlers.seed(guide, 0)(*model_args)"
+
+
+def find_mix_up(
+    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, lost: list[str]
+) -> Finding | None:
+    """`lost` is what `lost_bounds` gives."""
+    found = chain(
+        () if judgement.verdict else _scrambled(sampler, draws),
+        map(_lost_bound, lost),
+        _other_data(sampler) if judgement.verdict is Verdict.UNRELIABLE else (),
+    )
+    return next(found, None)
+
+
+def _scrambled(sampler: GuideSampler, draws: GuideDraws) -> Iterator[Finding]:
+    """Whether the params make far more sense with a flat guide's sites in their other order."""
+    target = sampler.target
+    z = draws.z[: target.affordable(1e8, 16, _DRAWS)]
+    for part in flat_parts(sampler.flat.guide):
+        used, natural = list(part._init_locs), model_order(part)
+        other = sorted(used) if used == natural else natural
+        if other == used or not target.model.latents.keys() >= set(used):
+            continue
+        swapped = z.copy()
+        swapped[:, positions(other, target.model)] = z[:, positions(used, target.model)]
+        before, after = (np.median(target.log_density(each)) for each in (z, swapped))
+        if after > before + _CLEAR_GAIN:
+            call = (
+                f"first call it as {_EAGER_CALL}" if other == natural else "first call it under jit"
+            )
+            yield Finding(
+                "site_order",
+                f"The params hold the sites in the order {', '.join(other[:4])}, but Predictive "
+                f"reads them from this guide object as {', '.join(used[:4])}: a flat guide's "
+                f"first call sets its order. Make a new guide, and {call}.",
+            )
+
+
+def lost_bounds(sampler: GuideSampler) -> list[str]:
+    """Sites whose bound SVI's guide froze at a value that this guide object does not hold."""
+    target, frozen = sampler.target, sampler.flat.set_up.new_bounds
+    bounded = [n for n, site in target.model.latents.items() if n in frozen and not site.is_real]
+    return list(filter(target.has_moving_support, bounded))
+
+
+def _lost_bound(name: str) -> Finding:
+    return Finding(
+        "lost_bound",
+        f"An autoguide freezes the bound of {name} at its first call, and params do not hold it. "
+        f"This guide object is new, or was first run under jit or vmap, so its draws of {name} "
+        "rest on another bound than SVI's. Use klm.repair, whose guides recompute it.",
+    )
+
+
+def _other_data(sampler: GuideSampler) -> Iterator[Finding]:
+    now = sampler.target.model.observed
+    for name, then in sampler.flat.set_up.observed.items():
+        if name in now and not _same_data(then, now[name]):
+            yield Finding(
+                "other_data",
+                f"The guide was first run with other values of {name} than these. Unless those "
+                "were a minibatch, pass the data that it was fitted to, or refit it on these.",
+            )
+
+
+def _same_data(then: np.ndarray, now: np.ndarray) -> bool:
+    return np.shape(then) == np.shape(now) and np.allclose(then, now, 1e-5, 0, equal_nan=True)
+
+
+def order_note(sampler: GuideSampler) -> Iterator[Finding]:
+    if sampler.flat.set_up.is_order_open:
+        yield Finding(
+            "site_order",
+            "This flat guide has never been called, so it is judged as Predictive will draw it, "
+            "with its sites in sorted order. A first call through svi.init would reorder them.",
+        )
+
+
+def support_remedy(sampler: GuideSampler, judgement: Judgement) -> str:
+    where = judgement.checks["outside_support"].where[0]
+    if where == LIKELIHOOD:
+        return "Give the bound to the prior as its support, so that guides can respect it."
+    parts = (part for part in parts_of(sampler.flat.guide) if isinstance(part, AutoGuide))
+    if any(where in part._init_locs for part in parts):
+        return (
+            "Autoguides freeze a bound that depends on another latent or on the data; guides from "
+            "klm.repair recompute it."
+        )
+    return (
+        "The guide's distribution there has a wider support than the model's: transform it with "
+        "biject_to(support), as a LogNormal does for a positive site."
+    )
