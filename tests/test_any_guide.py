@@ -59,14 +59,21 @@ GUIDES = {
 
 
 @pytest.mark.parametrize("name", GUIDES)
-def test_trained_guide_passes_even_as_a_new_object(name, shared):
+def test_saved_params_in_a_new_object_are_judged_as_predictive_draws_them(name, shared):
     params = run_svi(model, GUIDES[name](model), step_size=0.05).params
     saved = pickle.loads(pickle.dumps(jax.tree.map(np.asarray, params)))
     fresh = GUIDES[name](model)
     report = audit(model, fresh, saved, reference=shared)
+    assert getattr(fresh, "prototype_trace", None) is None
+    drawn = Predictive(GUIDES[name](model), params=saved, num_samples=2000)(KEY)["zeta"][:, 0]
+    mean, sd = report.variance.loc["zeta[0]", ["guide_mean", "guide_sd"]]
+    assert mean == pytest.approx(float(drawn.mean()), abs=4.5 * sd * (1 / 2000 + 1e-4) ** 0.5)
+    if name not in ("list", "mixture", "hand-written"):  # flat, and so scrambled
+        assert (report.verdict, codes(report)[0]) == ("unreliable", "site_order")
+        handlers.seed(fresh, 0)()  # as the finding advises
+        report = audit(model, fresh, saved, reference=shared)
     assert report.verdict == "trustworthy"
     assert -0.02 < report.kl.total < 0.1
-    assert getattr(fresh, "prototype_trace", None) is None
     jax.tree.map(np.testing.assert_array_equal, saved, params)
 
 

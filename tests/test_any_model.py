@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
-from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
-from numpyro.infer.reparam import LocScaleReparam
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal, AutoNormal
+from numpyro.infer.reparam import CircularReparam, LocScaleReparam
 from scipy import special, stats
 
 from .helpers import (
@@ -313,7 +313,11 @@ def test_obs_mask_placeholders_are_not_an_improper_posterior():
 def test_a_scale_shared_by_model_and_guide_cancels():
     data = regression_data()
     guide = fixed_guide(beta=dist.MultivariateNormal(*regression_posterior(*data)))
-    report = audit(*(handlers.scale(f, 0.01) for f in (regression, guide)), {}, model_args=data)
+
+    def scaled(function):  # by a factor that is not known until the model runs
+        return lambda x, y: handlers.scale(function, 1 / jnp.sum(y < np.inf))(x, y)
+
+    report = audit(*(map(scaled, (regression, guide))), {}, model_args=data)
     assert report.verdict == "trustworthy"
     assert abs(report.kl.total) < 0.01
 
@@ -332,3 +336,111 @@ def test_a_stack_of_matrices_does_not_deadlock_the_chains():
     exact = dist.InverseGamma(3 + y.size / 2, 2 + squares / 2)
     found = reference(model, target_ess=400)
     assert_moments(found.samples["variance"], exact.mean, exact.variance**0.5, ess=400)
+
+
+def test_a_hidden_markov_chain_is_summed_out_for_a_flat_guide():
+    y = np.random.default_rng(0).normal(np.repeat([0.0, 2.0, 0.0], 8))
+    moves = np.array([[0.9, 0.1], [0.1, 0.9]])
+
+    def model():
+        gap = numpyro.sample("gap", dist.Normal(2, 1))
+
+        def step(state, seen):
+            state = numpyro.sample("state", dist.Categorical(jnp.asarray(moves)[state]))
+            numpyro.sample("y", dist.Normal(gap * state, 1), obs=seen)
+            return state, None
+
+        scan(step, 0, jnp.asarray(y))
+
+    grid = np.linspace(-2, 6, 2001)
+    forward = np.outer(stats.norm.pdf(grid, 2), [1, 0])
+    for seen in y:
+        forward = forward @ moves * stats.norm.pdf(seen, np.outer(grid, [0, 1]))
+    weights = forward.sum(axis=1) / forward.sum()
+    mean = weights @ grid
+    report = compare(model, [AutoDiagonalNormal])["AutoDiagonalNormal"]
+    assert_moments(report.reference.samples["gap"], mean, np.sqrt(weights @ (grid - mean) ** 2))
+    assert report.kl.optimization == pytest.approx(0, abs=0.01)
+
+
+def test_batch_norm_is_fitted_with_its_state():
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+    from numpyro.contrib.module import flax_module
+
+    x, y = regression_data(columns=1)
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            self.param("unused", nn.initializers.zeros, ())
+            return nn.BatchNorm(not train, momentum=0.9, use_bias=False, use_scale=False)(x)
+
+    def model(train):
+        net = flax_module("net", Net(), jnp.ones((2, 1)), train, mutable=["batch_stats"])
+        regression(net(3 + 2 * x, train), y)
+
+    result = fit(model, model_args=(True,), num_starts=2)
+    state = result.params["net$state"]["batch_stats"]["BatchNorm_0"]
+    np.testing.assert_allclose(state["mean"], 3 + 2 * x.mean(), rtol=1e-3)
+    mean, cov = regression_posterior((x - x.mean()) / x.std(), y)
+    stateless = {name: value for name, value in result.params.items() if name != "net$state"}
+    report = audit(model, result.guide, stateless, model_args=(True,))
+    assert_moments(report.reference.samples["beta"], mean, np.sqrt(np.diag(cov)))
+    assert report
+    with pytest.raises(ValueError, match=r"mutable state 'net\$state'"):
+        audit(model, result.guide, stateless, model_args=(False,))
+
+
+def test_mutable_arrays_are_read_and_the_users_are_left_alone():
+    y, calls = jax.new_ref(jnp.array([1.0, 2.0, 3.0])), jax.new_ref(jnp.zeros(()))
+
+    def model():
+        mu, total = numpyro.sample("mu", dist.Normal()), jax.new_ref(jnp.zeros(()))
+
+        def add(_, __):
+            total[...] += mu / 4
+
+        jax.lax.fori_loop(0, 4, add, None)
+        calls[...] += 1
+        numpyro.sample("y", dist.Normal(total[...], 1), obs=y[...])
+
+    assert_moments(reference(model).samples["mu"], 1.5, 0.5)
+    assert calls[...] == 0
+
+
+def test_a_callback_with_no_batching_rule():
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        plain = jax.lax.stop_gradient(mu)
+        numpyro.deterministic("twice", jax.pure_callback(lambda v: 2 * np.asarray(v), plain, plain))
+
+    report = compare(model, [AutoNormal])["AutoNormal"]
+    assert_moments(report.reference.samples["twice"], 0, 2)
+    assert report
+
+
+def test_an_unwrapped_angle_is_one_mode_in_whichever_turn_the_guide_sits():
+    @handlers.reparam(config={"angle": CircularReparam()})
+    def model():
+        numpyro.sample("angle", dist.VonMises(np.array([3.1, 0.4]), 20).to_event(1))
+
+    params = {"loc": np.array([3.1 - 6 * np.pi, 0.4 + 2 * np.pi]), "scale": np.full(2, 0.226)}
+    params = {f"angle_unwrapped_auto_{name}": value for name, value in params.items()}
+    report = audit(model, AutoNormal(model), params)
+    assert_moments(
+        report.reference.samples["angle_unwrapped"], [3.1, 0.4], stats.vonmises(20).std()
+    )
+    assert_evidence(report.reference, 0.0)
+    assert len(report.modes) == 1
+    assert report
+    assert report.kl.total == pytest.approx(0, abs=0.02)
+
+
+def test_coordinates_of_a_matrix_are_named_by_its_entries():
+    def model():
+        factor = numpyro.sample("L", dist.LKJCholesky(4, 5.0))
+        numpyro.sample("tie", dist.Normal(factor[3, 0] - factor[2, 1], 0.03), obs=0.0)
+
+    params = {"L_auto_loc": np.zeros(6), "L_auto_scale": np.full(6, 0.27)}
+    report = audit(model, AutoNormal(model), params, reference="local")
+    assert set(report.worst_direction.index[:2]) == {"L[3, 0]", "L[2, 1]"}

@@ -25,6 +25,12 @@ def nowhere_finite():
     numpyro.factor("wall", -jnp.inf * (1 + numpyro.sample("x", dist.Normal()) ** 2))
 
 
+def unevenly_scaled(x, y):
+    numpyro.sample("auxiliary", dist.Normal())
+    with numpyro.handlers.scale(scale=0.1):
+        numpyro.sample("beta", dist.Normal(np.zeros(3)).to_event(1))
+
+
 def one_site(distribution, **options):
     return lambda: numpyro.sample("site", distribution, **options)
 
@@ -49,6 +55,10 @@ CASES = {
     "params must be": lambda: check(regression, PARAMS, GUIDE),
     "guide must be": lambda: check(guide=AutoNormal),
     "rng_key": lambda: klm.audit(regression, KEY, GUIDE, PARAMS),
+    "must fit into 64 bits": lambda: klm.fit(2**70, regression),
+    r"model_args\[0\] is empty": lambda: check(model_args=(X[:0], Y[:0])),
+    "SteinVI's particles": lambda: check(params=dict.fromkeys(PARAMS, np.ones((5, 3)))),
+    "differs between its sites": lambda: check(guide=unevenly_scaled),
     "model_args must be a tuple": lambda: check(model_args=X),
     "model_args": lambda: check(model_args=()),
     "no draws of site 'beta'": lambda: check(reference={"other": np.zeros(100)}),

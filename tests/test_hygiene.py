@@ -5,14 +5,24 @@ import signal
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.monitoring
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer.autoguide import AutoNormal
+from threadpoolctl import threadpool_info, threadpool_limits
 
-from .helpers import audit, fixed_guide, regression, regression_data, regression_posterior, run_svi
+from .helpers import (
+    audit,
+    fixed_guide,
+    reference,
+    regression,
+    regression_data,
+    regression_posterior,
+    run_svi,
+)
 
 
 def test_import_is_silent_and_changes_nothing():
@@ -63,6 +73,18 @@ def test_changed_data_gets_a_new_answer_and_old_results_are_freed():
     del second
     gc.collect()
     assert compiled() is None
+
+
+def test_calls_on_two_threads_are_right_and_leave_blas_as_it_was():
+    def posterior_mean(mean):
+        model = fixed_guide(x=dist.Normal(mean, 1))
+        return reference(model, target_ess=400).samples["x"].mean()
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+        before = threadpool_info()
+        means = list(pool.map(posterior_mean, [-5.0, 5.0]))
+        assert threadpool_info() == before
+    np.testing.assert_allclose(means, [-5, 5], atol=4.5 / 400**0.5)
 
 
 LONG_RUN = """

@@ -4,12 +4,15 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
+import numpyro_klmodes as klm
+from numpyro_klmodes.adapters.inputs import generator_from
 from numpyro_klmodes.numerics.keys import as_key
 
-from .helpers import audit, compare, density_model
+from .helpers import audit, compare, density_model, fixed_guide
 
 
 def test_bits_are_splitmix64():
@@ -50,3 +53,18 @@ def test_a_guide_may_use_the_poisson_sampler():
         numpyro.sample("x", dist.Normal(0.3 * (steps - 4), 0.8))
 
     assert audit(density_model(lambda x: -(x**2) / 2), guide, {}).verdict == "trustworthy"
+
+
+@pytest.mark.parametrize("seed", [0, -1, 2**40, np.int64(7), np.uint8(3)])
+def test_an_integer_stands_for_its_key(seed):
+    assert generator_from(seed).random() == generator_from(jax.random.key(seed)).random()
+
+
+def test_rbg_as_the_default_generator():
+    model = density_model(lambda x: -(x**2) / 2)
+    with jax.default_prng_impl("rbg"):
+        result = klm.compare(jax.random.PRNGKey(1), model, [AutoNormal], progress_bar=False)
+        guide = fixed_guide(x=dist.Normal(0, 2))
+        report = klm.audit(5, model, guide, {}, reference=result["AutoNormal"].reference)
+    assert result["AutoNormal"]
+    assert report.variance.loc["x", "sd_ratio"] == pytest.approx(2, rel=0.06)

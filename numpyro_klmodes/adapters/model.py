@@ -276,6 +276,10 @@ class FlatModel:
         )
 
     @property
+    def has_rounded_data(self) -> bool:
+        return any(var.aval.dtype == np.float32 for var in self.jaxpr.jaxpr.constvars)
+
+    @property
     def example(self) -> np.ndarray:
         return np.zeros(self.dim)
 
@@ -312,7 +316,8 @@ class FlatModel:
     def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The flat vector, log |d values / d vector|, and whether each site is in its support.
 
-        A value that has rounded onto the support's edge is inside, at an infinite coordinate.
+        A value that has rounded onto the support's edge is inside, though its coordinate may be
+        infinite.
         """
         return self._unconstrain_trace(self._trace_at(values))
 
@@ -324,9 +329,8 @@ class FlatModel:
             free = transform.inv(value)
             parts.append(jnp.ravel(free))
             log_det += jnp.sum(transform.log_abs_det_jacobian(free, value))
-            inside.append(
-                (jnp.all(support(value)) | jnp.isinf(free).any()) & ~jnp.isnan(free).any()
-            )
+            on_edge = jnp.allclose(transform(free), value, 1e-6, 1e-30)
+            inside.append((jnp.all(support(value)) | on_edge) & ~jnp.isnan(free).any())
         return jnp.concatenate(parts), log_det, jnp.stack(inside)
 
     def prior_draw(self, key: jax.Array) -> jax.Array:

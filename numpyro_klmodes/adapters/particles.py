@@ -16,7 +16,7 @@ from .model import FlatModel
 
 def is_stein_result(params: Any) -> bool:
     # By name, since importing numpyro.contrib.einstein is of no use to anyone else.
-    return type(params).__name__ == "SteinVIRunResult"
+    return type(params).__name__ == "SteinRunResult"
 
 
 def _axes(tree: Any) -> int:

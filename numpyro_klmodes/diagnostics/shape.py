@@ -7,7 +7,8 @@ between its hit rates on the rest is a lower bound on their total variation dist
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+import pandas as pd
+from scipy import linalg, stats
 from scipy.spatial import KDTree
 
 from ..numerics.gaussian import Gaussian
@@ -42,16 +43,22 @@ def radius_distance(guide: Side, reference: Side, frame: Gaussian) -> Distance:
     return _distance(*sides)
 
 
-def moment_axes(guide: np.ndarray, reference: np.ndarray, frame: Gaussian) -> np.ndarray:
-    """Whitened directions in which fourth moments differ most, as rows."""
-    excess = np.zeros((frame.dim, frame.dim))
-    for sign, z in ((1, guide), (-1, reference)):
-        white = frame.whiten(tamed(z))
-        white = (white - white.mean(axis=0)) @ _whitener(white)
-        radius2 = np.sum(white**2, axis=1)
-        excess += sign * white.T * (radius2 - radius2.mean()) @ white / len(z)
-    values, vectors = np.linalg.eigh(excess)
-    return vectors.T[np.argsort(-np.abs(values))[:MAX_AXES]]
+def entangled(guide: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """The coordinates whose spread depends on another most differently in the two; worst first."""
+
+    def dependence(z: np.ndarray) -> np.ndarray:
+        z = z[:: -(-len(z) // _DRAWS)]
+        plain = _standardised(stats.rankdata(z, axis=0))
+        return _standardised(plain**2).T @ np.hstack([plain, _standardised(plain**2)]) / len(z)
+
+    dim = guide.shape[1]
+    gaps = np.abs(dependence(guide) - dependence(reference)).reshape(dim, 2, dim).max(axis=1)
+    worst = np.argsort(-gaps, axis=None)[: MAX_AXES**2]
+    return pd.unique(np.column_stack(np.divmod(worst, dim)).ravel())[:MAX_AXES]
+
+
+def _standardised(z: np.ndarray) -> np.ndarray:
+    return (z - z.mean(axis=0)) / z.std(axis=0).clip(1e-300)
 
 
 def _whitener(z: np.ndarray) -> np.ndarray:

@@ -27,13 +27,15 @@ def largest_shift(
 ) -> Shift:
     """`frame` stands in for Σ. `pulls` are two more estimates of v, from the guide's first half."""
     q, p = (Side(tamed(side.z), side.design) for side in (guide, reference))
-    ours = np.array([side.z.mean(axis=0) for side in (*q.halves()[0].halves(), q.halves()[1])])
-    theirs = np.array([side.z.mean(axis=0) for side in (*p.halves()[0].halves(), p.halves()[1])])
-    # Draws that are not a chain's are antithetic: their mean is exact, and its parts' are opposed.
-    gaps = ours - (p.z.mean(axis=0) if p.design.independent else theirs)
+    gaps = _part_means(q) - _part_means(p)
     candidates = [-frame.score(frame.loc + gaps[:2]), *([] if pulls is None else [pulls])]
     found = [_measured(pair, gaps[2], q.halves()[1], p.halves()[1]) for pair in candidates]
     return max(found, key=lambda shift: shift.value + shift.se)
+
+
+def _part_means(side: Side) -> np.ndarray:
+    first, rest = side.halves()
+    return np.array([part.z.mean(axis=0) for part in (*first.halves(), rest)])
 
 
 def _measured(pair: np.ndarray, gap: np.ndarray, guide: Side, reference: Side) -> Shift:

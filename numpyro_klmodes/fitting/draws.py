@@ -174,7 +174,8 @@ def log_weights(target: Target, draws: GuideDraws) -> np.ndarray:
 def mean_of(values: np.ndarray) -> Estimate:
     if not np.isfinite(values).all():
         return Estimate(-np.inf, 0.0)
-    return Estimate(float(values.mean()), float(values.std(ddof=1) / np.sqrt(len(values))))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Estimate(float(values.mean()), float(values.std(ddof=1) / np.sqrt(len(values))))
 
 
 def noise_batches(target: Target, rng: np.random.Generator) -> list[np.ndarray]:

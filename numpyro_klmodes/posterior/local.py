@@ -59,7 +59,9 @@ def local_posterior(
     sampler = Sampler(target, rng, replace(modes, partition=partition, starts=(None,) * len(found)))
     for index, (mode, share) in enumerate(zip(found, masses.shares, strict=True)):
         count = -(-int(share * size + 64) // (2 * NUM_CHAINS)) * 2 * NUM_CHAINS
-        white = rng.permutation(matched_noise(rng, count, target.dim, exact=solved))
+        # Mirror images stay together, or what is found on half the draws would show in the rest.
+        pairs = np.stack(np.split(matched_noise(rng, count, target.dim, exact=solved), 2), axis=1)
+        white = rng.permutation(pairs).reshape(count, target.dim)
         z = mode.response.colour(white)
         z = z[partition.assign(z).labels == index] if len(found) > 1 else z
         sampler.record(index, 0, z, np.full(len(z), np.nan), 0)

@@ -11,7 +11,8 @@ from .target import Target
 _BISECTIONS = 12
 _PROBES = 512
 _NOTABLE = 0.01  # of probes one sd from a draw; a Gaussian cut at 3.3 sds gives this share
-_VANISHED = 50.0  # nats
+_VANISHED, _OVERFLOWING = 50.0, 1e6  # nats below a draw
+_FAR = 4.0, 64.0  # sds
 
 BREAKDOWN = (
     "the log density is NaN or overflows right next to the draws, which cuts off an unknown part "
@@ -46,17 +47,47 @@ def overflow_share(target: Target, anchor: np.ndarray, z: np.ndarray) -> float:
 
 
 def breaks_down(target: Target, z: np.ndarray, frame: Gaussian, rng: np.random.Generator) -> bool:
-    """Whether the arithmetic fails beside a mode's draws, where the density has not vanished."""
+    """Whether a failure of the arithmetic shapes the mode that has the draws `z`."""
     z = z[:: max(len(z) // target.affordable(3e8, 32, min(_PROBES, 2**21 // target.dim)), 1)]
-    nearby = z + frame.stretch(rng.standard_normal(z.shape))
-    log_p = target.raw_log_density(nearby)
-    walled, least = ~np.isfinite(log_p), _NOTABLE * len(z)
-    if walled.sum() <= least:
-        return False
-    z, is_nan = z[walled], np.isnan(log_p[walled])
-    steps = _last_finite(target, z, nearby[walled])
+    steps = frame.stretch(rng.standard_normal(z.shape))
+    return _fails_beside(target, z, steps) or _is_lost_to_rounding(target, z[::4], steps[::4])
+
+
+def _walls_met(
+    target: Target, z: np.ndarray, steps: np.ndarray, depth: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The steps that meet a wall before the density has fallen by `depth`.
+
+    Returns their origins, their part up to the wall, and whether NaN lies beyond it.
+    """
+    log_p = target.raw_log_density(z + steps)
+    walled = ~np.isfinite(log_p)
+    z, steps, is_nan = z[walled], steps[walled], np.isnan(log_p[walled])
+    if not len(z):
+        return z, steps, is_nan
+    steps = _last_finite(target, z, z + steps)
     # Short of the wall, since a matrix that is about to fail already distorts the density.
-    dense = target.log_density(z + 0.8 * steps) > target.log_density(z) - _VANISHED - target.dim
-    if dense.sum() <= least or (dense & is_nan).sum() > least:
-        return bool(dense.sum() > least)
-    return bool(np.sum(dense & (is_nan | _moves_with_precision(target, z, steps))) > least)
+    dense = target.log_density(z + 0.8 * steps) > target.log_density(z) - depth
+    return z[dense], steps[dense], is_nan[dense]
+
+
+def _fails_beside(target: Target, z: np.ndarray, steps: np.ndarray) -> bool:
+    least = _NOTABLE * len(z)
+    z, steps, failed = _walls_met(target, z, steps, _VANISHED + target.dim)
+    if failed.sum() <= least < len(z):
+        failed |= _moves_with_precision(target, z, steps)
+    return bool(failed.sum() > least)
+
+
+def _is_lost_to_rounding(target: Target, z: np.ndarray, steps: np.ndarray) -> bool:
+    """Data rounded to float32 can make a matrix indefinite, which repels draws from many sds off.
+
+    The signs are NaN somewhere around, and NaN at the draws themselves in float32.
+    """
+    model = target.model
+    if model.cost.may_not_halt or not model.has_rounded_data:
+        return False
+    far = np.geomspace(*_FAR, len(z))[:, None] * steps
+    if not _walls_met(target, z, far, _OVERFLOWING)[2].any():
+        return False
+    return bool(np.isnan(target.single_program(z)).mean() > 5 * _NOTABLE)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..diagnostics.verdict import Check, share_check
-from ..fitting.draws import Estimate, GuideDraws
+from ..fitting.draws import Estimate, GuideDraws, mean_of
 from ..posterior.pooled import Posterior
 from ..posterior.walls import overflow_share
 from ..results.verdicts import Tolerances
@@ -40,8 +40,9 @@ def bulk_kl(draws: GuideDraws, log_weights: np.ndarray, posterior: Posterior) ->
     floor = np.quantile(log_weights, _WORST_SHARE, method="higher")
     if not np.isfinite(log_evidence + floor) or np.isnan(draws.log_q).all():
         return None
-    kept = log_weights.clip(floor) + np.log(float(posterior.copies))
-    return Estimate(log_evidence - kept.mean(), np.hypot(error, kept.std() / np.sqrt(len(kept))))
+    elbo = mean_of(log_weights.clip(floor))
+    value = log_evidence - np.log(float(posterior.copies)) - elbo.value
+    return Estimate(value, float(np.hypot(error, elbo.se)))
 
 
 def _kl_of_ratios(ratios: tuple[float, float]) -> np.ndarray:

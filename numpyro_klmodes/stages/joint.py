@@ -19,6 +19,8 @@ from .suspects import Mismatch, suspect_directions
 
 _DRAWS_PER_DIMENSION = 10  # from which draws give a covariance that is good enough to whiten by
 _FEW_DIMENSIONS = 10  # up to which they also find the narrowest direction unaided
+_MAX_PAIRED = 1000  # dimensions, of which every pair is compared
+_MAX_BLOCKS = 8
 
 
 @dataclass
@@ -94,22 +96,34 @@ class JointComparison:
 
     def _bends(self, part: _Part, mismatch: Mismatch) -> Iterator[np.ndarray]:
         yield mismatch.bends()[:, self._chosen]
-        is_blind = not mismatch.is_exact or len(self._chosen) < self._posterior.target.dim
-        if is_blind and part.frame.is_dense:
-            firsts = part.guide.halves()[0].z, part.reference.halves()[0].z
-            yield shape.moment_axes(*firsts, part.frame) @ part.frame.inverse_root
+        # Gradients are blind to hard edges, and to a guide that has no density.
+        if len(self._chosen) <= _MAX_PAIRED:
+            worst = shape.entangled(part.guide.halves()[0].z, part.reference.halves()[0].z)
+            yield 1.0 * (np.arange(len(self._chosen)) == worst[:, None])
 
     def _shapes(self, part: _Part, spans: list[np.ndarray]) -> Iterator[tuple[shape.Distance, str]]:
         unit, dim = directions.spread(part.reference.z), len(self._chosen)
         for axes in spans:
-            for count in range(min(2, dim), min(len(axes), dim) + 1):
+            for count in range(1, min(len(axes), dim) + 1):
                 loadings = np.linalg.norm(_normalised(axes[:count] * unit), axis=0)
                 notable = _notable(pd.Series(loadings, self._names), 0.4)
                 where = _listed(list(notable.index[: shape.MAX_AXES]), len(notable), ", ")
                 yield shape.shape_distance(part.guide, part.reference, axes[:count]), where
-        if dim > 2:
-            distance = shape.radius_distance(part.guide, part.reference, part.frame)
-            yield distance, "the distance from the centre"
+        for name, columns in self._blocks().items():
+            q, p = part.guide.columns(columns), part.reference.columns(columns)
+            distance = shape.radius_distance(q, p, part.frame.marginal(columns))
+            yield distance, f"{name} about the centre"
+
+    def _blocks(self) -> dict[str, np.ndarray]:
+        """Sets of the judged coordinates that may share a scale: all, and the largest sites."""
+        model, blocks = self._posterior.target.model, {"all sites": np.arange(len(self._chosen))}
+        for name, site in model.latents.items():
+            own = np.flatnonzero(
+                (self._chosen >= site.span.start) & (self._chosen < site.span.stop)
+            )
+            blocks = {name: own} if len(own) == len(self._chosen) else {**blocks, name: own}
+        largest = sorted(blocks, key=lambda name: -len(blocks[name]))[:_MAX_BLOCKS]
+        return {name: blocks[name] for name in largest if len(blocks[name]) > shape.MAX_AXES}
 
     def checks(
         self, tolerances: Tolerances, *, doubted: bool

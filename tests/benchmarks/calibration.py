@@ -1,6 +1,6 @@
 """Verdicts and stated errors on generated pairs of model and guide with exact answers.
 
-python -m tests.benchmarks.calibration [--models N]      five guides for each model
+python -m tests.benchmarks.calibration [--models N]      six guides for each model
 """
 
 import argparse
@@ -18,6 +18,7 @@ from ..helpers import fixed_guide
 
 DIMS = (1, 2, 5, 10, 20, 50)
 T_DOF = 10
+GOOD_JOINT_SHIFT = 0.7
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Member:
     mean: np.ndarray
     sd: np.ndarray
     weights: np.ndarray | float = 1.0
+    correlation: np.ndarray | None = None  # None if there is none within a mode
 
 
 def random_root(rng, dim, sds):
@@ -41,10 +43,10 @@ def gaussian(rng, dim, heavy=False):
 
     def member(stretch, shift, weight):
         mean, scaled = loc + shift * sds, root * stretch[:, None]
+        distribution = dist.MultivariateNormal(mean, scale_tril=scaled)
         if heavy:
-            scaled = scaled * np.sqrt(1 - 2 / T_DOF)
-            return Member(dist.MultivariateStudentT(T_DOF, mean, scaled), mean, sds * stretch)
-        return Member(dist.MultivariateNormal(mean, scale_tril=scaled), mean, sds * stretch)
+            distribution = dist.MultivariateStudentT(T_DOF, mean, scaled * np.sqrt(1 - 2 / T_DOF))
+        return Member(distribution, mean, sds * stretch, 1.0, root @ root.T / np.outer(sds, sds))
 
     return member
 
@@ -85,19 +87,23 @@ FAMILIES = {
 }
 
 
-def faults(rng, dim, family):
+def faults(rng, dim, family, correlation):
     """Stretch, shift and the light mode's share of its true mass. Bad ones are only just so."""
     ones, none = np.ones(dim), np.zeros(dim)
     one = np.arange(dim) == rng.integers(dim)
+    correlation = np.eye(dim) if correlation is None else correlation
+
+    def jointly(shift):
+        return np.sqrt(shift @ np.linalg.solve(correlation, shift))
+
     # Between modes, a common stretch or shift would move every component off its own mode.
     slack = 0.15 if family == "two modes" else 1
     for _ in range(1 if family == "two modes" else 2):
-        yield (
-            "good",
-            ones + slack * rng.uniform(-0.1, 0.1),
-            slack * rng.uniform(-0.1, 0.1, dim),
-            1.0,
-        )
+        stretch, shift = ones + slack * rng.uniform(-0.1, 0.1), slack * rng.uniform(-0.1, 0.1, dim)
+        yield "good", stretch, shift * min(1, GOOD_JOINT_SHIFT / jointly(shift)), 1.0
+    # Signs that follow the tightest direction, so that each row moves as little as it can.
+    signs = np.sign(np.linalg.eigh(correlation)[1][:, 0] + 1e-9 * rng.normal(size=dim))
+    yield "jointly shifted", ones, signs / jointly(signs) * rng.uniform(1.3, 1.7), 1.0
     yield "narrow", np.where(one, rng.uniform(0.55, 0.69), 1), none, 1.0
     yield "wide", np.where(one, rng.uniform(1.45, 1.8), 1), none, 1.0
     yield "shifted", ones, one * rng.uniform(0.51, 0.7), 1.0
@@ -111,7 +117,7 @@ def score(seed):
     member = FAMILIES[family](rng, dim)
     truth = member(np.ones(dim), np.zeros(dim), 1.0)
     model, references = fixed_guide(x=truth.distribution), {"nuts": "nuts", "local": "local"}
-    for kind, *fault in faults(rng, dim, family):
+    for kind, *fault in faults(rng, dim, family, truth.correlation):
         approximation = member(*fault)
         guide, reports = fixed_guide(x=approximation.distribution), {}
         for method, reference in references.items():
@@ -136,6 +142,7 @@ def score(seed):
             "family": family,
             "dim": dim,
             **{f"{method} passes": r.verdict == "trustworthy" for method, r in reports.items()},
+            "rows pass": (rows["verdict"] == "trustworthy").all(),
             "nuts undecided": reports["nuts"].verdict == "inconclusive",
             "psis passes": psis_diagnostic(key, {}, model, guide, num_particles=4000) < 0.7,
             **{f"{name} covered": np.mean(np.abs(z) < 1.96) for name, z in errors.items()},
@@ -152,12 +159,12 @@ def main():
     table = pd.DataFrame(rows)
     by_kind = table.groupby("kind", sort=False)
     print(
-        by_kind.sum(numeric_only=True).filter(regex="passes|undecided").assign(pairs=by_kind.size())
+        by_kind.sum(numeric_only=True).filter(regex="pass|undecided").assign(pairs=by_kind.size())
     )
     print(table.filter(like="covered").mean().round(3).to_string())
     wrong = table[table["nuts passes"] != (table["kind"] == "good")]
     print(
-        wrong.iloc[:, :6].to_string() if len(wrong) else "Every NUTS verdict was as it should be."
+        wrong.iloc[:, :7].to_string() if len(wrong) else "Every NUTS verdict was as it should be."
     )
 
 
