@@ -17,7 +17,7 @@ from .results.reference import Reference
 from .results.report import KL, Report
 from .results.verdicts import Finding, Tolerances, Verdict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "KL",
     "AutoGaussianMixture",

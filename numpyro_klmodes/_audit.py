@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .adapters.guide import checked_params
+from .adapters.guide import checked_params, is_stein_result
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .adapters.particles import is_stein_result, particle_mixture
+from .adapters.particles import particle_mixture
 from .numerics.threads import exclusive
 from .results.fit import Fit
 from .results.report import Report

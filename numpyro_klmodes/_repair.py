@@ -86,7 +86,8 @@ def _candidates(
     """Guides worth a full audit, each with what the user gives up by taking it."""
     target, rng = auditor.target, auditor.rng
     if amortised:
-        own = Subject.of(*amortised, target, "reverse")
+        guide, params = amortised
+        own = Subject.of(guide, params, target, "reverse")
         params = retrained(own.sampler, rng, own.params, auditor.options.progress_bar)
         yield replace(own, params=own.sampler.flat.in_user_precision(params)), ()
     for rung in promising(ladder(auditor.posterior, rng, own_layout), auditor):

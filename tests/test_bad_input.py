@@ -31,6 +31,12 @@ def unevenly_scaled(x, y):
         numpyro.sample("beta", dist.Normal(np.zeros(3)).to_event(1))
 
 
+def takes_a_batch(x, y):
+    beta = numpyro.sample("beta", dist.Normal(np.zeros(3)).to_event(1))
+    with numpyro.plate("rows", 1000, subsample_size=len(y)):
+        numpyro.sample("y", dist.Normal(x @ beta, 1), obs=y)
+
+
 def one_site(distribution, **options):
     return lambda: numpyro.sample("site", distribution, **options)
 
@@ -57,6 +63,7 @@ CASES = {
     "rng_key": lambda: klm.audit(regression, KEY, GUIDE, PARAMS),
     "must fit into 64 bits": lambda: klm.fit(2**70, regression),
     r"model_args\[0\] is empty": lambda: check(model_args=(X[:0], Y[:0])),
+    "a minibatch of 40": lambda: check(model=takes_a_batch),
     "SteinVI's particles": lambda: check(params=dict.fromkeys(PARAMS, np.ones((5, 3)))),
     "differs between its sites": lambda: check(guide=unevenly_scaled),
     "model_args must be a tuple": lambda: check(model_args=X),

@@ -160,3 +160,11 @@ def test_noise_that_is_off_and_state_that_has_settled_are_accepted():
     assert FlatModel(dropout, (0.0,), None).log_density(z) == pytest.approx(float(exact))
     settled = FlatModel(annealed, (), None, {"clock": {"step": 500.0}})
     assert settled.log_density(z) == pytest.approx(float(normal(0.5)))
+
+
+def test_a_param_that_the_model_reads_but_the_guide_declares():
+    def model():
+        numpyro.sample("x", dist.Normal(numpyro.param("centre"), 1))
+
+    found = FlatModel(model, (), None, {"centre": 2.0}).log_density(jnp.array([2.0]))
+    assert found == pytest.approx(-np.log(2 * np.pi) / 2)

@@ -28,6 +28,7 @@ def test_an_edit_in_place_is_seen_even_while_jax_holds_the_old_values():
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal()), 1), obs=y)
 
     users_own = jax.make_jaxpr(lambda mu: log_density(model, (), {}, {"mu": mu})[0])(0.0)
+    on_device = jax.device_put(y)  # which may share the memory of JAX's copy
     guide = fixed_guide(mu=dist.Normal(0, 1 / 3))
     first = audit(model, guide, {})
     y += 9
@@ -38,6 +39,7 @@ def test_an_edit_in_place_is_seen_even_while_jax_holds_the_old_values():
     second = audit(model, guide, {})
     assert_moments(second.reference.samples["mu"], 8, 1 / 3)
     assert (first.verdict, second.verdict) == ("trustworthy", "unreliable")
+    assert not on_device.any()
     del users_own
 
 

@@ -13,7 +13,16 @@ from numpyro_klmodes.adapters.model import FlatModel
 from numpyro_klmodes.posterior.search import Search
 from numpyro_klmodes.posterior.target import Target
 
-from .helpers import assert_moments, audit, codes, density_model, fixed_guide, reference, repair
+from .helpers import (
+    assert_moments,
+    audit,
+    codes,
+    density_model,
+    fit,
+    fixed_guide,
+    reference,
+    repair,
+)
 
 
 def rounded_kernel():
@@ -31,6 +40,11 @@ def test_a_kernel_that_rounding_makes_indefinite_is_no_posterior():
     assert report.variance["posterior_mean"].isna().all()
     with pytest.raises(ValueError, match="NaN"):
         repair(report)
+
+
+def test_a_fit_against_such_a_failure_is_not_converged():
+    with pytest.warns(UserWarning, match="NaN or overflows"):
+        assert not fit(rounded_kernel, num_starts=2).converged
 
 
 FAILURES = {

@@ -28,7 +28,8 @@ class Windows:
         if not self.coordinates:
             return 0.0
         offsets = self._offsets(z)
-        return sum(log_sigmoid((np.pi + side) / _EDGE) for side in (offsets, -offsets)).sum(-1)
+        edges = log_sigmoid((np.pi + offsets) / _EDGE) + log_sigmoid((np.pi - offsets) / _EDGE)
+        return edges.sum(axis=-1)
 
     def wrapped(self, z: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """Moved by whole turns to under the windows; to the nearest turn, if there is no `rng`."""

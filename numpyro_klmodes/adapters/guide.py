@@ -33,10 +33,19 @@ class Draw(NamedTuple):
     inside: Any  # per latent site: is the value in the model's support?
 
 
+def is_stein_result(params: Any) -> bool:
+    # By name, since importing numpyro.contrib.einstein is of no use to anyone else.
+    return type(params).__name__ == "SteinRunResult"
+
+
 def checked_params(params: Any) -> dict[str, Any]:
     """Parameter values and mutable state by name."""
     if isinstance(params, SVIRunResult):
         params = {**params.params, **(params.state.mutable_state or {})}
+    if is_stein_result(params):
+        raise TypeError(
+            "The result of SteinVI has a set of params for each particle: use klm.audit."
+        )
     if not isinstance(params, Mapping):
         raise TypeError(
             f"params must be an SVIRunResult or a dict such as svi.get_params(state), not a "
@@ -83,6 +92,9 @@ def _common_scale(scales: list) -> float:
 class FlatGuide:
     """A private, set-up copy of a guide, checked against a model."""
 
+    no_density: str | None  # why log q is not its density
+    _scales: list
+
     def __init__(
         self,
         guide: Any,
@@ -114,8 +126,11 @@ class FlatGuide:
     @property
     def may_use_any_sampler(self) -> bool:
         """Whether the user's own code gets to see a random key."""
-        modules = (type(part).__module__ for part in parts_of(self.guide))
-        return self.model.asks_for_keys or not all(m.startswith(_KNOWN_GUIDES) for m in modules)
+        return self.model.asks_for_keys or not self._is_library_code
+
+    @property
+    def _is_library_code(self) -> bool:
+        return all(type(part).__module__.startswith(_KNOWN_GUIDES) for part in parts_of(self.guide))
 
     def _read_sites(self) -> tuple[dict[str, Any], list]:
         """Initial params and state; and the sites' scales, if it takes a run to know them."""
@@ -233,7 +248,7 @@ class FlatGuide:
     def is_amortised(self, params: Mapping) -> bool:
         """Whether the draws follow the data, as they do with an encoder."""
         arguments = self.model.args, self.model.kwargs
-        if all(type(part).__module__.startswith(_KNOWN_GUIDES) for part in parts_of(self.guide)):
+        if self._is_library_code or not any(arguments):
             return False
 
         def traced(args: tuple, kwargs: dict) -> str:
@@ -243,7 +258,11 @@ class FlatGuide:
 
             return fingerprint(jax.make_jaxpr(draw)(jax.random.key(0), self.traced_params(params)))
 
-        return traced(*arguments) != traced(*inputs.other_data(arguments))
+        ours = traced(*arguments)
+        try:
+            return ours != traced(*inputs.other_data(arguments))
+        except Exception:  # it looks at the values, then
+            return True
 
     @staticmethod
     def in_user_precision(params: Mapping) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from numpyro.distributions import biject_to
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.primitives import Messenger
 
-from .sites import is_latent, is_stored
+from .sites import is_latent, is_minibatch, is_stored
 
 _BODIES = {"scan_wrapper": (0,), "cond_wrapper": (1, 2)}  # positions among the arguments
 
@@ -18,7 +18,7 @@ class all_rows(Messenger):
     """Expand every subsampled plate, so that the density is the one that SVI estimates."""
 
     def process_message(self, msg: dict) -> None:
-        if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+        if is_minibatch(msg):
             size = msg["args"][0]
             msg["value"], msg["args"] = jnp.arange(size), (size, None)
         elif msg["type"] == "control_flow":  # which hides its plates from outer handlers

@@ -63,14 +63,18 @@ def refresh_captured_arrays() -> None:
     It converts each such array once, and serves that copy for as long as any traced function holds
     it. Its table is not exposed, but it refers to each original weakly, and so they can be found.
     """
-    for reference in gc.get_objects():
-        if type(reference) is weakref.ref and type(array := reference()) is np.ndarray:
-            _refresh(array)
+    weak = (reference() for reference in gc.get_objects() if type(reference) is weakref.ref)
+    for array in [each for each in weak if type(each) is np.ndarray]:
+        if array.dtype.kind in "iuf" and array.dtype.itemsize == 8:  # others are not copied
+            _forget_if_stale(array)
 
 
-def _refresh(array: np.ndarray) -> None:
-    if array.dtype.kind in "iuf" and array.dtype.itemsize == 8:  # others are not copied
+def _forget_if_stale(array: np.ndarray) -> None:
+    with np.errstate(all="ignore"):
         copy = jax._src.dtypes.canonicalize_value(array)
-        if copy.shape == array.shape and not np.may_share_memory(copy, array):
-            with np.errstate(all="ignore"):
-                np.copyto(copy, array, casting="unsafe")
+        if np.array_equal(copy, array.astype(copy.dtype, copy=False), equal_nan=True):
+            return
+    # The copy may be the memory of a JAX array, so it is left alone and only its entry is dropped.
+    for reference in weakref.getweakrefs(copy):
+        if reference.__callback__:
+            reference.__callback__(reference)

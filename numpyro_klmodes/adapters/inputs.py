@@ -96,15 +96,18 @@ def snapshot(tree: Any) -> Any:
 
 
 def other_data(tree: Any) -> Any:
-    """With other numbers in every array, which stay valid as indices, counts or masks."""
+    """With other numbers in every array, and as many distinct ones, which may set a shape."""
 
     def changed(leaf: Any) -> Any:
         if isinstance(leaf, pd.DataFrame):
             return leaf.apply(changed)
         if isinstance(leaf, list):
             return changed(np.asarray(leaf)).tolist()
-        kind = leaf.dtype.kind if getattr(leaf, "shape", ()) else "O"
-        return leaf / 2 + 0.3 if kind == "f" else leaf // 2 if kind in "iu" else leaf
+        if not getattr(leaf, "shape", ()):
+            return leaf
+        if isinstance(leaf, pd.Series):
+            return leaf / 2 + 0.3 if is_float(leaf) else leaf[::-1].set_axis(leaf.index)
+        return leaf / 2 + 0.3 if is_float(leaf) else leaf[::-1]
 
     return _map_leaves(changed, tree)
 

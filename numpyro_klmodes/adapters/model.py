@@ -1,7 +1,8 @@
 """A NumPyro model as a log density on one flat, unconstrained vector."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from .sites import (
     base_support,
     is_data,
     is_latent,
+    is_minibatch,
     is_stored,
     observed_in,
     plate_dims,
@@ -36,6 +38,13 @@ from .summing import Summation
 
 _SEED = np.int32(0)
 MAX_LATENTS = 500_000
+
+
+def _feasible(model: Callable) -> Callable:
+    def value(site: dict) -> Any:
+        return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
+
+    return handlers.substitute(handlers.seed(model, 0), substitute_fn=value)
 
 
 def _frozen(model: Callable, stored: Mapping) -> Callable:
@@ -73,11 +82,35 @@ class FlatModel:
         refresh_captured_arrays()
         self.model = _frozen(model, fixed or {}) if frozen else model
         self.windows = Windows()
+        with self._naming_a_minibatch():
+            try:
+                self._read(inputs.snapshot(given), fixed or {})
+            except (TypeError, AttributeError, IndexError):
+                # Only now, since a model may well expect a DataFrame or a list.
+                self._read(inputs.as_jax_arrays(given), fixed or {})
+
+    @contextmanager
+    def _naming_a_minibatch(self) -> Iterator[None]:
+        """A model that gets its minibatch as an argument runs, but not with its plate expanded."""
         try:
-            self._read(inputs.snapshot(given), fixed or {})
-        except (TypeError, AttributeError, IndexError):
-            # Only now, since a model may well expect a DataFrame or a list.
-            self._read(inputs.as_jax_arrays(given), fixed or {})
+            yield
+        except (TypeError, ValueError) as error:
+            batches: list[dict] = []
+
+            def run() -> None:
+                trace = log_density(_feasible(self.model), self.args, self.kwargs, {})[1]
+                batches.extend(filter(is_minibatch, trace.values()))
+
+            if "shape" in str(error):
+                with suppress(Exception):
+                    jax.eval_shape(run)
+            if not batches:
+                raise
+            name, (size, given) = batches[0]["name"], batches[0]["args"]
+            raise ValueError(
+                f"Plate {name!r} has {size:,} rows, but the data hold a minibatch of {given:,}. "
+                "The posterior is that of all the rows: pass them all in model_args."
+            ) from error
 
     def __reduce__(self) -> tuple:
         arguments = self.model, self.args, self.kwargs, self.fixed
@@ -88,7 +121,13 @@ class FlatModel:
         self.latents: dict[str, Latent] = {}
         self.deterministic: dict[str, Site] = {}
         self.dim = 0
-        read_sites = jax.jit(self._read_sites)
+        # Flax's params cannot be loaded without the state that goes with them, if there is any.
+        loaded = {
+            name: value
+            for name, value in given.items()
+            if not name.endswith("$params") or name.replace("$params", "$state") in given
+        }
+        read_sites = jax.jit(lambda: self._read_sites(loaded))
         stored = read_sites.eval_shape()
         initial = {} if stored.keys() <= given.keys() else read_sites()
         self.fixed = {name: given[name] if name in given else initial[name] for name in stored}
@@ -114,13 +153,10 @@ class FlatModel:
             handlers.substitute(self.model, substitute_fn=partial(stored_value, stored))
         )
 
-    def _read_sites(self) -> dict:
-        def feasible(site: dict) -> Any:
-            return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
-
-        model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=feasible)
+    def _read_sites(self, stored: Mapping) -> dict:
         with inputs.naming_the_data(self.args, self.kwargs):
-            trace = handlers.trace(all_rows(model)).get_trace(*self.args, **self.kwargs)
+            model = _feasible(self._holding(stored))
+            trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
         discrete, nesting = {}, 0
         for name, site in trace.items():
             for frame in site.get("cond_indep_stack") or ():

@@ -14,11 +14,6 @@ from .guide import FlatGuide
 from .model import FlatModel
 
 
-def is_stein_result(params: Any) -> bool:
-    # By name, since importing numpyro.contrib.einstein is of no use to anyone else.
-    return type(params).__name__ == "SteinRunResult"
-
-
 def _axes(tree: Any) -> int:
     return sum(leaf.ndim for leaf in jax.tree.leaves(tree))
 

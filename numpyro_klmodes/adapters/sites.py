@@ -70,6 +70,10 @@ def is_stored(site: dict) -> bool:
     return site["type"] in ("param", "mutable")
 
 
+def is_minibatch(site: dict) -> bool:
+    return site["type"] == "plate" and site["args"][1] not in (None, site["args"][0])
+
+
 def observed_in(trace: dict) -> dict[str, Any]:
     """The data that went straight into a site, and not as a minibatch or through a trace."""
     return {

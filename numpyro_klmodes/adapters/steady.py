@@ -1,6 +1,7 @@
 """A density that changes from one SVI step to the next has no one posterior."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ Step = Callable[[jax.Array, jax.Array, Mapping], tuple[jax.Array, Mapping]]
 
 def _changes(step: Step, dim: int, state: Mapping, *, reseed: bool) -> bool:
     def at(z: jax.Array) -> jax.Array:
-        def advance(state: Mapping, seed: jax.Array) -> tuple:
+        def advance(state: Mapping, seed: Any) -> tuple[Mapping, jax.Array]:
             log_p, updated = step(z, seed, state)
             return (state if reseed else updated), log_p
 

@@ -10,7 +10,7 @@ import numpyro
 from numpyro import handlers
 from numpyro.infer import TraceEnum_ELBO
 
-from .sites import is_latent, is_stored, masks_of
+from .sites import is_latent, is_minibatch, is_stored, masks_of
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Summation:
         def summed(*args: Any, **kwargs: Any) -> None:
             weightless = handlers.mask(handlers.block(model, hide=list(self.sites)), mask=False)
             sites = handlers.trace(weightless).get_trace(*args, **kwargs).values()
-            batches = [s for s in sites if s["type"] == "plate" and len(s["value"]) < s["args"][0]]
+            batches = list(filter(is_minibatch, sites))
             given = [*batches, *filter(is_latent, sites), *filter(is_stored, sites)]
             summation = replace(self, is_weighted=self.is_weighted or bool(batches))
             with handlers.block():

@@ -122,7 +122,9 @@ class Gaussian:
             return self
         if not self.is_dense:
             return Gaussian(self.loc[coordinates], self.sd[coordinates])
-        return Gaussian(self.loc[coordinates], np.linalg.qr(self.root[coordinates].T, mode="r").T)
+        return Gaussian(
+            self.loc[coordinates], np.transpose(np.linalg.qr(self.root[coordinates].T, mode="r"))
+        )
 
     def toward(self, other: "Gaussian", shares: np.ndarray) -> list["Gaussian"]:
         """Gaussians along the way to `other`, with scales that change geometrically."""

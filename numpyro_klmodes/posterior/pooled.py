@@ -122,7 +122,7 @@ def search_problems(modes: Modes) -> tuple[str, ...]:
 
 def wall_problems(posterior: Posterior) -> tuple[str, ...]:
     sampler = posterior.sampler
-    for label in np.flatnonzero(posterior.masses.shares > 0.01):
+    for label in np.flatnonzero(posterior.masses.shares > 0.01).tolist():
         z, frame = posterior.z[posterior.labels == label], posterior.frame(label)
         if len(z) and breaks_down(sampler.target, z, frame, np.random.default_rng(0)):
             return (BREAKDOWN,)

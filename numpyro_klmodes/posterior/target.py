@@ -129,7 +129,8 @@ class Target:
         """Whether the site's bounds depend on another latent."""
         site, z = self.model.latents[name], np.full((2, self.dim), [[0.3], [0.9]])
         z[1, site.span] = 0.3
-        return not np.allclose(*self.constrain(z)[name], equal_nan=True)
+        first, second = self.constrain(z)[name]
+        return not np.allclose(first, second, equal_nan=True)
 
     def prior_draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.prior_program(random_keys(rng, count))

@@ -133,7 +133,7 @@ class Auditor:
             subject, self.rng, draws, weights, posterior, judgement, self.options.progress_bar
         )
         verdict, lost = judgement.verdict, lost_bounds(sampler)
-        mix_up = find_mix_up(sampler, draws, judgement, lost)
+        mix_up = find_mix_up(sampler, draws, judgement, explanation.kl, lost)
         evidence = Evidence(
             judgement,
             measurement.rows,

@@ -1,6 +1,7 @@
 """From a guide, class or factory to a `Fit`."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,9 @@ from ..fitting.forward import fit_forward
 from ..fitting.propagation import fit_by_propagation
 from ..fitting.solutions import Fitter, Solution
 from ..fitting.svi import elbo_loss
+from ..numerics.mixture import moments_of
 from ..posterior.target import Target
+from ..posterior.walls import BREAKDOWN, breaks_down
 from ..render.arviz import Labels
 from ..results.fit import Fit
 from .subject import mark_divergence
@@ -89,7 +92,17 @@ def fit_guide(
         solutions = _fit_by_svi(
             fitter, init, num_starts, None if name == "reverse" else divergence, fold
         )
+    if _is_at_a_breakdown(fitter, solutions[0]):
+        warnings.warn(f"The fit is not converged, because {BREAKDOWN}.", stacklevel=4)
+        solutions = [replace(solution, converged=False) for solution in solutions]
     return as_fit(fitter.flat, target, solutions, name), fitter.sampler
+
+
+def _is_at_a_breakdown(fitter: Fitter, solution: Solution) -> bool:
+    target, rng = fitter.target, np.random.default_rng(0)
+    z = fitter.sampler.draw(rng, solution.params, target.affordable(3e7, 32, 512)).z
+    z = z[np.isfinite(target.log_density(z))]
+    return len(z) > 1 and breaks_down(target, z, moments_of(z, dense=False), rng)
 
 
 def _fit_by_svi(

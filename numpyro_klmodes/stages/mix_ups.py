@@ -10,22 +10,25 @@ from ..adapters.guide_setup import flat_parts, model_order, parts_of
 from ..adapters.layouts import positions
 from ..diagnostics.verdict import Judgement
 from ..fitting.draws import GuideDraws, GuideSampler
-from ..results.verdicts import Finding, Verdict
+from ..results.report import KL
+from ..results.verdicts import Finding
 from .densities import LIKELIHOOD
 
 _DRAWS = 256
-_CLEAR_GAIN = 1.0  # nats of log density
+_CLEAR_GAIN = 1.0  # nats
 _EAGER_CALL = "numpyro.handlers.seed(guide, 0)(*model_args)"
 
 
 def find_mix_up(
-    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, lost: list[str]
+    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str]
 ) -> Finding | None:
     """`lost` is what `lost_bounds` gives."""
+    # A guide that was refitted on these data keeps its first ones too, but is at its optimum.
+    is_adrift = kl.causes.get("optimization", np.inf) > _CLEAR_GAIN
     found = chain(
         () if judgement.verdict else _scrambled(sampler, draws),
         map(_lost_bound, lost),
-        _other_data(sampler) if judgement.verdict is Verdict.UNRELIABLE else (),
+        _other_data(sampler) if is_adrift and judgement.failed["mean_shift"].any() else (),
     )
     return next(found, None)
 
