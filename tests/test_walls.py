@@ -44,7 +44,7 @@ def test_a_kernel_that_rounding_makes_indefinite_is_no_posterior():
 
 def test_a_fit_against_such_a_failure_is_not_converged():
     with pytest.warns(UserWarning, match="NaN or overflows"):
-        assert not fit(rounded_kernel, num_starts=2).converged
+        assert not fit(rounded_kernel).converged
 
 
 FAILURES = {

@@ -159,7 +159,10 @@ def main():
     table = pd.DataFrame(rows)
     by_kind = table.groupby("kind", sort=False)
     print(
-        by_kind.sum(numeric_only=True).filter(regex="pass|undecided").assign(pairs=by_kind.size())
+        by_kind.sum(numeric_only=True)
+        .filter(regex="pass|undecided")
+        .assign(pairs=by_kind.size())
+        .to_string()
     )
     print(table.filter(like="covered").mean().round(3).to_string())
     wrong = table[table["nuts passes"] != (table["kind"] == "good")]
