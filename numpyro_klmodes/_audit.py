@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .adapters.guide import checked_params, is_stein_result
+from .adapters.guide import checked_params
 from .adapters.inputs import generator_from
 from .adapters.model import FlatModel
-from .adapters.particles import particle_mixture
+from .adapters.particles import with_particles
 from .numerics.threads import exclusive
 from .results.fit import Fit
 from .results.report import Report
@@ -64,11 +64,11 @@ def audit(
     """
     rng = generator_from(rng_key)
     divergence = params.divergence if isinstance(params, Fit) else None
-    is_stein = is_stein_result(params)
-    params = checked_params(params.params if is_stein or isinstance(params, Fit) else params)
+    fitted = params
+    params = checked_params(params.params if isinstance(params, Fit) else params)
     options = Options(var_names, derived, tolerances, coords, dims, fold_relabellings, progress_bar)
     flat = FlatModel(model, model_args, model_kwargs, fixed=params)
-    guide = particle_mixture(guide, flat, params) if is_stein else guide
+    guide = with_particles(guide, flat, fitted)
     flat, guide = without_shared_scale(flat, guide, params)
     target = target_for(flat, reference)
     auditor = Auditor(target, rng, reference, options)

@@ -107,13 +107,10 @@ def test_density_is_that_of_trace_elbo_times_the_jacobian(seed):
         np.testing.assert_allclose(*both(z), rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "handler", [handlers.scale(scale=2.5), handlers.mask(mask=np.arange(5) > 1)]
-)
-def test_weighted_discrete_sites_are_summed_as_svi_sums_them(handler):
+def test_scaled_discrete_sites_are_summed_as_svi_sums_them():
     def model():
         mu = numpyro.sample("mu", dist.Normal())
-        with numpyro.plate("rows", 5), handler:
+        with numpyro.plate("rows", 5), handlers.scale(scale=2.5):
             label = numpyro.sample("label", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
             numpyro.sample("y", dist.Normal(mu + 2 * label, 1), obs=jnp.arange(5.0))
 
@@ -121,6 +118,32 @@ def test_weighted_discrete_sites_are_summed_as_svi_sums_them(handler):
     log_density = jax.jit(FlatModel(model, (), None).log_density)
     for mu in (-0.5, 1.2):
         assert log_density(jnp.array([mu])) == pytest.approx(-float(loss(mu)), rel=1e-5)
+
+
+def test_a_masked_discrete_prior_is_not_counted():
+    def model():
+        share = numpyro.sample("share", dist.Uniform())
+        missing = numpyro.sample("missing", dist.Bernoulli(share).mask(False))
+        numpyro.factor("prior", dist.Bernoulli(share).log_prob(missing))
+
+    # The factor sums to one, which leaves the Jacobian.
+    assert FlatModel(model, (), None).log_density(jnp.zeros(1)) == pytest.approx(np.log(0.25))
+
+
+def test_latents_of_a_reversed_scan_are_in_the_order_that_svi_gives_them():
+    def model():
+        def step(carry, y):
+            numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Exponential()), 1), obs=y)
+            return carry, None
+
+        scan(step, 0.0, jnp.array([0.0, 1.0, 5.0]), reverse=True)
+
+    flat, z = FlatModel(model, (), None), jnp.array([1.0, 0.0, -1.0])
+    guide = point_guide({"x": jnp.exp(z)})
+    loss = jax.jit(lambda: Trace_ELBO().loss(KEY, {}, model, guide))()
+    np.testing.assert_allclose(flat.log_density(z), z.sum() - loss, rtol=1e-5)
+    np.testing.assert_allclose(flat.constrain(z)["x"], np.exp(z), rtol=1e-5)
+    np.testing.assert_allclose(flat.unconstrain({"x": jnp.exp(z)})[0], z, atol=1e-5)
 
 
 def dropout(rate):

@@ -15,6 +15,7 @@ from .helpers import (
     audit,
     codes,
     fit,
+    fixed_guide,
     regression,
     regression_data,
     repair,
@@ -136,3 +137,21 @@ def test_repair_keeps_an_encoder_or_says_that_it_is_lost(can_fit):
     if can_fit:
         z = Predictive(better.guide, params=better.params, num_samples=4000)(KEY, -y)["z"]
         np.testing.assert_allclose(z.mean(axis=0), -y / 2, atol=0.1)
+
+
+def test_a_new_flat_guide_inside_a_function_is_judged_as_drawn_and_left_alone():
+    model = fixed_guide(slope=dist.Normal(5, 1), intercept=dist.Normal(-5, 1))
+    inner = autoguide.AutoDiagonalNormal(model)
+    params = {"auto_loc": np.array([5.0, -5.0]), "auto_scale": np.ones(2)}
+    report = audit(model, lambda: inner(), params)
+    assert (report.verdict, codes(report)[0]) == ("unreliable", "site_order")
+    assert inner.prototype_trace is None
+
+
+def test_a_guide_with_noise_of_its_own_has_no_density_but_can_pass():
+    def guide():
+        numpyro.sample("x", dist.Normal(0.99 * jax.random.normal(numpyro.prng_key()), 0.141))
+
+    report = audit(fixed_guide(x=dist.Normal()), guide, {})
+    assert report
+    assert "noise" in report.unavailable["kl"]

@@ -121,6 +121,7 @@ TAILS = {
     "wide log-normal": (fixed_guide(x=dist.LogNormal(0, 100)), False),
     "Student-t(0.1)": (fixed_guide(x=dist.StudentT(0.1)), False),
     "huge scale": (fixed_guide(x=dist.Normal(0, 1e19)), False),
+    "a period of 24": (density_model(lambda x: 9 * jnp.cos(x * np.pi / 12)), True),
     "flat scale": (flat_scale, True),
     "1 / x at zero": (inverse_scale, True),
     "1 / x at infinity": (density_model(lambda x: -jnp.log1p(x**2) / 2), True),

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 TURN = 2 * np.pi
-_EDGE = 0.15  # the scale of the window's logistic edges, in radians
+_EDGE = 0.1  # the scale of the window's logistic edges, in radians
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from numpyro.primitives import Messenger
 
 from . import inputs
 from .guide_setup import for_drawing, parts_of, set_up_copy
-from .handlers import all_rows, stored_value
+from .handlers import all_rows, key_requests, stored_value
 from .identity import fingerprint
 from .jaxprs import inputs_read
 from .model import FlatModel
@@ -43,9 +43,7 @@ def checked_params(params: Any) -> dict[str, Any]:
     if isinstance(params, SVIRunResult):
         params = {**params.params, **(params.state.mutable_state or {})}
     if is_stein_result(params):
-        raise TypeError(
-            "The result of SteinVI has a set of params for each particle: use klm.audit."
-        )
+        params = params.params
     if not isinstance(params, Mapping):
         raise TypeError(
             f"params must be an SVIRunResult or a dict such as svi.get_params(state), not a "
@@ -135,9 +133,8 @@ class FlatGuide:
     def _read_sites(self) -> tuple[dict[str, Any], list]:
         """Initial params and state; and the sites' scales, if it takes a run to know them."""
         model = self.model
-        trace = handlers.trace(all_rows(handlers.seed(self._drawing, 0))).get_trace(
-            *model.args, **model.kwargs
-        )
+        keys = key_requests(all_rows(handlers.seed(self._drawing, 0)))
+        trace = handlers.trace(keys).get_trace(*model.args, **model.kwargs)
         own = {name: site for name, site in trace.items() if site["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
         self._positive = [
@@ -158,6 +155,11 @@ class FlatGuide:
         is_traced = any(isinstance(scale, jax.core.Tracer) for scale in scales)
         self._scales = [] if is_traced else scales
         stored = {name: site["value"] for name, site in trace.items() if is_stored(site)}
+        if keys.seen and not self.no_density:  # perhaps only to make its initial params
+            keys = key_requests(self._with(stored, 0))
+            keys(*model.args, **model.kwargs)
+            if keys.seen:
+                self.no_density = "the guide draws noise of its own, so its density is unknown"
         return stored, scales if is_traced else []
 
     def _why_no_density(self, trace: dict) -> str | None:

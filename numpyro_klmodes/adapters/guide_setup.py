@@ -1,10 +1,13 @@
 """Private copies of guides, set up as `SVI.init` would leave them."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import jax
@@ -44,31 +47,56 @@ def parts_of(guide: Any) -> Iterator[Any]:
         yield guide
 
 
+def _inner(guide: Any) -> dict[str, Any]:
+    """The guides that this one calls, by the name of the attribute or variable that holds each."""
+    if isinstance(guide, autoguide.AutoGuide | Messenger):
+        return {name: value for name, value in vars(guide).items() if name in _INNER}
+    held = getattr(guide, "__dict__", {})
+    if inspect.isfunction(guide):
+        with suppress(ValueError):  # a variable that is not yet assigned
+            variables = inspect.getclosurevars(guide)
+            held = {**variables.globals, **variables.nonlocals}
+    return {name: value for name, value in held.items() if isinstance(value, autoguide.AutoGuide)}
+
+
 def _autoguides_in(guide: Any) -> Iterator[autoguide.AutoGuide]:
     """Lists and inner guides included."""
     if isinstance(guide, autoguide.AutoGuide):
         yield guide
-    if isinstance(guide, autoguide.AutoGuide | Messenger):
-        for inner in (*getattr(guide, "_guides", ()), *map(vars(guide).get, _INNER)):
-            yield from _autoguides_in(inner)
+    listed = guide._guides if isinstance(guide, autoguide.AutoGuideList) else ()
+    for inner in (*listed, *_inner(guide).values()):
+        yield from _autoguides_in(inner)
 
 
 def flat_parts(guide: Any) -> list[autoguide.AutoContinuous]:
-    """Those that hold all their sites in one vector."""
-    return [part for part in _autoguides_in(guide) if isinstance(part, autoguide.AutoContinuous)]
+    """Those that hold all their sites in one vector, and have been called."""
+    flat = (part for part in _autoguides_in(guide) if isinstance(part, autoguide.AutoContinuous))
+    return [part for part in flat if part.prototype_trace is not None]
 
 
 def _detached(guide: Any) -> Any:
-    if not isinstance(guide, autoguide.AutoGuide | Messenger):
+    inner = {name: _detached(value) for name, value in _inner(guide).items()}
+    if not (inner or isinstance(guide, autoguide.AutoGuide)):
         return guide
+    if inspect.isfunction(guide):
+        return _rebound(guide, inner)
     clone = copy.copy(guide)
     for name, value in vars(guide).items():
-        if name == "_guides":
-            clone._guides = [_detached(part) for part in value]
-        elif name in _INNER:
-            setattr(clone, name, _detached(value))
-        elif isinstance(value, dict | list):
-            setattr(clone, name, copy.copy(value))
+        if isinstance(value, dict | list):
+            setattr(
+                clone, name, list(map(_detached, value)) if name == "_guides" else copy.copy(value)
+            )
+    vars(clone).update(inner)
+    return clone
+
+
+def _rebound(function: Any, values: dict[str, Any]) -> Any:
+    """A copy of a function that sees these values for its free and global variables."""
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(CellType(values[name]) if name in values else cell for name, cell in cells)
+    clone = FunctionType(code, function.__globals__ | values, None, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
     return clone
 
 
@@ -77,7 +105,8 @@ def for_drawing(guide: Any) -> Any:
     guide = _detached(guide)
     for part in _autoguides_in(guide):
         part._trains = False
-        if isinstance(part, autoguide.AutoSemiDAIS):  # which keeps its own minibatch size
+        if isinstance(part, autoguide.AutoSemiDAIS) and part.prototype_trace:
+            # It keeps its own minibatch size.
             name, size, _ = part._local_plate
             part._local_plate, part.local_model = (name, size, size), all_rows(part.local_model)
             part.local_guide = part.local_guide and all_rows(part.local_guide)
@@ -103,7 +132,7 @@ def set_up_copy(
     """
     guide = _detached(guide)
     parts = list(_autoguides_in(guide))
-    orders = {id(p): list(p._init_locs) for p in flat_parts(guide) if p.prototype_trace is not None}
+    orders = {id(p): list(p._init_locs) for p in flat_parts(guide)}
     if any(map(_holds_tracers, parts)):
         for part in parts:
             part.prototype_trace = None
@@ -118,7 +147,7 @@ def set_up_copy(
         and not (model.fixed or init_values)
     ):
         _set_up_in_one_program(guide, model)
-    elif fresh or not parts:
+    elif fresh or not all(isinstance(part, autoguide.AutoGuide) for part in parts_of(guide)):
         for part in fresh if init_values else ():
             part.init_loc_fn = init_to_value(values=init_values)
         handlers.seed(guide, 0)(*model.args, **model.kwargs)
@@ -129,13 +158,14 @@ def set_up_copy(
             is_order_open |= order != sorted(order)
             order = sorted(order)
         use_order(part, orders.get(id(part), order))
-    drawn = (p for p in random if is_fitted and p in parts_of(guide) and not _recomputes_bounds(p))
-    new_bounds = frozenset(name for part in drawn for name in part._init_locs)
+    freezing = (part for part in random if is_fitted and not _recomputes_bounds(part))
+    new_bounds = frozenset(name for part in freezing for name in getattr(part, "_init_locs", ()))
     return SetUp(guide, observed, new_bounds, is_order_open)
 
 
 def _recomputes_bounds(guide: autoguide.AutoGuide) -> bool:
-    return isinstance(guide, autoguide.AutoDelta) or getattr(guide, "_is_portable", False)
+    has_none = isinstance(guide, autoguide.AutoDelta | autoguide.AutoGuideList)
+    return has_none or getattr(guide, "_is_portable", False)
 
 
 def _holds_tracers(guide: autoguide.AutoGuide) -> bool:

@@ -5,27 +5,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.primitives import Messenger
 
-from .sites import is_latent, is_minibatch, is_stored
+from .sites import REVERSED, is_latent, is_minibatch, is_stored
 
 _BODIES = {"scan_wrapper": (0,), "cond_wrapper": (1, 2)}  # positions among the arguments
 
 
 class all_rows(Messenger):
-    """Expand every subsampled plate, so that the density is the one that SVI estimates."""
+    """Expand every subsampled plate, so that the density is the one that SVI estimates.
+
+    It also marks the sites of a reversed `scan`, for `in_step_order`.
+    """
 
     def process_message(self, msg: dict) -> None:
         if is_minibatch(msg):
             size = msg["args"][0]
             msg["value"], msg["args"] = jnp.arange(size), (size, None)
         elif msg["type"] == "control_flow":  # which hides its plates from outer handlers
-            bodies = _BODIES[msg["fn"].__name__]
-            msg["args"] = tuple(
-                all_rows(arg) if index in bodies else arg for index, arg in enumerate(msg["args"])
-            )
+            kind, args = msg["fn"].__name__, list(msg["args"])
+            for index in _BODIES[kind]:
+                args[index] = all_rows(args[index])
+            if kind == "scan_wrapper" and args[4]:
+                args[0] = handlers.infer_config(args[0], lambda _: {REVERSED: True})
+            msg["args"] = tuple(args)
 
 
 class key_requests(Messenger):

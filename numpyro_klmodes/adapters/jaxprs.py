@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 _ASSUMED_WHILE_TRIPS = 10
-_WORK_PER_OPERATION = 10
+_WORK_PER_OPERATION, _WORK_PER_CALLBACK = 10, 30_000
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,15 @@ class Cost:
     may_not_halt: bool  # an adaptive solver can run for ever on absurd inputs
 
 
-def _equations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+def _equations(jaxpr: Any, repeats: int = 1, branches: bool = True) -> Iterator[tuple[Any, int]]:
     """Every equation at any depth, with the number of times it runs."""
     for equation in jaxpr.eqns:
         yield equation, repeats
         trips = {"scan": equation.params.get("length"), "while": _ASSUMED_WHILE_TRIPS}
         for inner in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from _equations(inner, repeats * (trips.get(equation.primitive.name) or 1))
+            if hasattr(inner, "eqns") and (branches or equation.primitive.name != "cond"):
+                times = repeats * (trips.get(equation.primitive.name) or 1)
+                yield from _equations(inner, times, branches)
 
 
 def is_ref(aval: Any) -> bool:
@@ -65,11 +66,14 @@ def primitives_in(jaxpr: Any) -> set[str]:
     return {equation.primitive.name for equation, _ in _equations(jaxpr)}
 
 
+def _calls_back(equation: Any) -> bool:
+    return equation.primitive.name in ("pure_callback", "io_callback")
+
+
 def resists_batching(jaxpr: Any) -> bool:
     """Callbacks and mutable arrays fail under `vmap`, or fail a whole batch for one row."""
     return any(
-        equation.primitive.name in ("pure_callback", "io_callback")
-        or any(is_ref(var.aval) for var in equation.invars)
+        _calls_back(equation) or any(is_ref(var.aval) for var in equation.invars)
         for equation, _ in _equations(jaxpr)
     )
 
@@ -98,6 +102,8 @@ def cost_of(jaxpr: Any) -> Cost:
         work += repeats * (max(touched, size) + _WORK_PER_OPERATION)
         peak = max(peak, size * (1 if repeats == 1 else 2))
         names.add(equation.primitive.name)
+    always = _equations(_input_dependent(jaxpr), branches=False)  # not a solver's error handler
+    work += _WORK_PER_CALLBACK * sum(n for e, n in always if _calls_back(e))
     return Cost(work, peak, "while" in names)
 
 

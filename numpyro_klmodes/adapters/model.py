@@ -26,6 +26,7 @@ from .sites import (
     Latent,
     Site,
     base_support,
+    in_step_order,
     is_data,
     is_latent,
     is_minibatch,
@@ -38,6 +39,16 @@ from .summing import Summation
 
 _SEED = np.int32(0)
 MAX_LATENTS = 500_000
+
+
+def _log_jacobian(site: dict, free: jax.Array, inert: np.ndarray) -> Any:
+    if (support := base_support(site)) is constraints.real:
+        return 0.0
+    free, inert = (in_step_order(site, each) for each in (free, inert))
+    log_det = biject_to(support).log_abs_det_jacobian(free, site["value"])
+    if inert.any():
+        log_det = jnp.where(inert.all(tuple(range(jnp.ndim(log_det), inert.ndim))), 0, log_det)
+    return jnp.sum(log_det)
 
 
 def _feasible(model: Callable) -> Callable:
@@ -131,6 +142,7 @@ class FlatModel:
         stored = read_sites.eval_shape()
         initial = {} if stored.keys() <= given.keys() else read_sites()
         self.fixed = {name: given[name] if name in given else initial[name] for name in stored}
+        self.unfitted = [name for name in initial if name not in (*given, *self.state_names)]
         if not self.dim:
             raise ValueError(
                 "model has no continuous latent site, so there is no posterior to check. "
@@ -207,23 +219,20 @@ class FlatModel:
         self.asks_for_keys = keys.seen
         self._without_default = {n for n in self.state_names if trace[n]["args"][0] is None}
         for name, inert in self.split(self.inert).items():
-            log_det = biject_to(base_support(trace[name])).log_abs_det_jacobian(
-                free[name], trace[name]["value"]
-            )
-            if inert.any():
-                whole = inert.all(axis=tuple(range(jnp.ndim(log_det), inert.ndim)))
-                log_det = jnp.where(whole, 0, log_det)
-            log_p += 0 if base_support(trace[name]) is constraints.real else jnp.sum(log_det)
+            log_p += _log_jacobian(trace[name], free[name], inert)
         if self.inert.any():  # any proper density will do, and leaves the evidence as it is
             log_p += jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
-        groups = self.latents, self.deterministic, self.state_names
-        return jnp.asarray(log_p, z.dtype), *({n: trace[n]["value"] for n in g} for g in groups)
+        others = ({n: trace[n]["value"] for n in g} for g in (self.deterministic, self.state_names))
+        return jnp.asarray(log_p, z.dtype), self._latents_in(trace), *others
+
+    def _latents_in(self, trace: dict) -> dict[str, jax.Array]:
+        return {name: in_step_order(trace[name], trace[name]["value"]) for name in self.latents}
 
     def _log_joint(self, model: Callable, free: Mapping) -> tuple[jax.Array, dict]:
         at_point = handlers.substitute(model, substitute_fn=partial(constrained, free))
         log_p, trace = log_density(at_point, self.args, self.kwargs, {})
         if self.summation:
-            values = {name: trace[name]["value"] for name in self.latents}
+            values = self._latents_in(trace)
             log_p = self.summation.log_density(model, self.args, self.kwargs, values)
         return log_p, trace
 
@@ -339,7 +348,7 @@ class FlatModel:
 
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
         trace = self._trace_from(jnp.where(self.inert, 0, z) if self.inert.any() else z)
-        return {name: trace[name]["value"] for name in self.latents}
+        return self._latents_in(trace)
 
     def _trace_at(self, values: Mapping) -> dict:
         model = handlers.substitute(handlers.seed(self._exact, 0), data=dict(values))
@@ -363,7 +372,7 @@ class FlatModel:
             value, support = trace[name]["value"], trace[name]["fn"].support
             transform = biject_to(support)
             free = transform.inv(value)
-            parts.append(jnp.ravel(free))
+            parts.append(jnp.ravel(in_step_order(trace[name], free)))
             log_det += jnp.sum(transform.log_abs_det_jacobian(free, value))
             on_edge = jnp.allclose(transform(free), value, 1e-6, 1e-30)
             inside.append((jnp.all(support(value)) | on_edge) & ~jnp.isnan(free).any())

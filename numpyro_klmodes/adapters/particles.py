@@ -1,6 +1,6 @@
 """The result of SteinVI as one guide: an equal mixture over its particles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 
-from .guide import FlatGuide
+from .guide import FlatGuide, is_stein_result
 from .model import FlatModel
 
 
@@ -18,8 +18,11 @@ def _axes(tree: Any) -> int:
     return sum(leaf.ndim for leaf in jax.tree.leaves(tree))
 
 
-def particle_mixture(guide: Callable, model: FlatModel, params: Mapping) -> Callable:
-    """Draws as `MixtureGuidePredictive` does. `params` has a leading axis over the particles."""
+def with_particles(guide: Callable, model: FlatModel, result: Any) -> Callable:
+    """The guide; or for a result of SteinVI, one that draws as `MixtureGuidePredictive` does."""
+    if not is_stein_result(result):
+        return guide
+    params = result.params
     flat = FlatGuide(guide, model, params)
     own = {name: params[name] for name in flat.param_types if name in params}
     stacked = {

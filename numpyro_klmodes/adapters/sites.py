@@ -9,6 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from numpyro.distributions import ImproperUniform, MaskedDistribution, biject_to, constraints
 
+REVERSED = "_in_reversed_scan"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -68,6 +70,11 @@ def is_data(site: dict) -> bool:
 
 def is_stored(site: dict) -> bool:
     return site["type"] in ("param", "mutable")
+
+
+def in_step_order(site: dict, array: Any) -> Any:
+    """A reversed `scan` reads a guide's values from the first on, but stacks them from the last."""
+    return array[::-1] if site["infer"].get(REVERSED) else array
 
 
 def is_minibatch(site: dict) -> bool:

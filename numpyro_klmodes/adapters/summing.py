@@ -10,14 +10,15 @@ import numpyro
 from numpyro import handlers
 from numpyro.infer import TraceEnum_ELBO
 
-from .sites import is_latent, is_minibatch, is_stored, masks_of
+from .handlers import all_rows
+from .sites import in_step_order, is_latent, is_minibatch, is_stored
 
 
 @dataclass(frozen=True)
 class Summation:
     sites: tuple[str, ...]
     plate_nesting: int
-    is_weighted: bool  # a scale or a mask applies to a discrete site
+    is_scaled: bool  # `handlers.scale` or a minibatch applies to a discrete site
     is_chain: bool  # one is drawn inside `scan`, which `TraceEnum_ELBO` cannot sum
 
     @classmethod
@@ -31,7 +32,7 @@ class Summation:
         return cls(
             tuple(sites),
             plate_nesting,
-            any(site["scale"] is not None or masks_of(site) for site in sites.values()),
+            any(site["scale"] is not None for site in sites.values()),
             any("_scan_current_index" in site["infer"] for site in sites.values()),
         )
 
@@ -50,7 +51,7 @@ class Summation:
 
     def log_density(self, model: Callable, args: tuple, kwargs: dict, values: Mapping) -> jax.Array:
         model, values = self.enumerable(model), dict(values)
-        if self.is_weighted and not self.is_chain:  # SVI scales the sum, and NUTS its terms
+        if self.is_scaled and not self.is_chain:  # SVI scales the sum, and NUTS its terms
             loss = TraceEnum_ELBO(max_plate_nesting=self.plate_nesting).loss
             observed = handlers.condition(model, values)
             return -loss(
@@ -68,13 +69,16 @@ class Summation:
         def summed(*args: Any, **kwargs: Any) -> None:
             weightless = handlers.mask(handlers.block(model, hide=list(self.sites)), mask=False)
             sites = handlers.trace(weightless).get_trace(*args, **kwargs).values()
-            batches = list(filter(is_minibatch, sites))
-            given = [*batches, *filter(is_latent, sites), *filter(is_stored, sites)]
-            summation = replace(self, is_weighted=self.is_weighted or bool(batches))
+            given = {s["name"]: s["value"] for s in sites if is_stored(s)}
+            given |= {s["name"]: in_step_order(s, s["value"]) for s in sites if is_latent(s)}
+            batches = {s["name"]: s["value"] for s in sites if is_minibatch(s)}
+            plates = {frame.name for s in sites if is_latent(s) for frame in s["cond_indep_stack"]}
+            # All the rows, unless the guide draws its latents for a minibatch of them.
+            is_local = not plates.isdisjoint(batches)
+            summation = replace(self, is_scaled=self.is_scaled or is_local)
+            inner, given = (model, given | batches) if is_local else (all_rows(model), given)
             with handlers.block():
-                log_p = summation.log_density(
-                    handlers.seed(model, 0), args, kwargs, {s["name"]: s["value"] for s in given}
-                )
+                log_p = summation.log_density(handlers.seed(inner, 0), args, kwargs, given)
             numpyro.factor("_summed_out", log_p)
 
         return summed

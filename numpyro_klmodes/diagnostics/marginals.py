@@ -217,7 +217,7 @@ def _by_mode(q: _Summary, p: _Summary) -> dict[str, np.ndarray]:
     expected = p_variances[:, :shared] @ q_shares[:shared] / q_shares[:shared].sum()
     q_within, p_within = q_residuals.var(axis=1, ddof=1), p_residuals.var(axis=1, ddof=1)
     total = np.where(p.constant, np.inf, p.sd**2)
-    notable = p_shares > 0.01
+    notable = p_shares >= min(0.01, p_shares.max())
     scales = np.sqrt(p_variances[:, notable])
     contrast = np.maximum(np.ptp(p_means[:, notable], axis=1), np.ptp(scales, axis=1))
     return {

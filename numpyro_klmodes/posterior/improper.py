@@ -4,6 +4,7 @@ import numpy as np
 
 from ..numerics.gaussian import Gaussian
 from ..numerics.gaussian_fit import GaussianFit
+from .periodic import may_repeat
 from .target import Target
 
 _MAX_LOG = 300.0  # how far to follow a logarithm, short of overflow
@@ -18,7 +19,20 @@ def runaway_sites(target: Target, rng: np.random.Generator, fit: GaussianFit) ->
     axes = fit.runaway_axes & ~model.by_coordinate("has_proper_prior")
     if not axes.any() and not model.cost.may_not_halt:
         axes = _endless_ray(target, rng, fit.gaussian) != 0
+    if not axes.any() and not fit.ran_away:
+        axes = _recurring(target, rng, fit.gaussian)
     return [name for name, site in model.latents.items() if axes[site.span].any()]
+
+
+def _recurring(target: Target, rng: np.random.Generator, gaussian: Gaussian) -> np.ndarray:
+    """The coordinates along which the mode comes back, however far out."""
+    found, count = np.zeros(target.dim, bool), target.affordable(3e7, 64, 2048)
+    for index in np.flatnonzero(may_repeat(target.model))[:_MAX_AXES]:
+        z = np.tile(gaussian.loc, (count + 1, 1))
+        z[1:, index] += gaussian.sd[index] * rng.uniform(1, 2, count) * _MAX_SDS / 1000
+        log_p = target.log_density(z)
+        found[index] = log_p[1:].max() > log_p[0] - 3
+    return found
 
 
 def _endless_ray(target: Target, rng: np.random.Generator, gaussian: Gaussian) -> np.ndarray:

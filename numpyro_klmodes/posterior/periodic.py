@@ -1,6 +1,7 @@
 """Finds the angles among a model's flat-prior sites, and centres a window on each."""
 
 import numpy as np
+from scipy import special
 
 from ..adapters.angles import TURN, Windows
 from ..adapters.jaxprs import primitives_in
@@ -8,27 +9,50 @@ from ..adapters.model import FlatModel
 from ..numerics.climb import climb
 from .target import Target
 
-_STARTS = 8
+_STARTS, _GRID = 8, 64
+_MAX_MIXED = 64  # entries of a site that are tried one by one
+_REACH = 0.3  # radians over which mass keeps the edge away
 
 
 def target_of(model: FlatModel) -> Target:
     """The model's target, in which an endlessly repeating angle keeps one turn."""
     target = Target(model)
-    flat = [s.span for s in model.latents.values() if s.is_real and not s.has_proper_prior]
-    if not flat or primitives_in(model.jaxpr).isdisjoint({"rem", "sin", "cos"}):
+    if not may_repeat(model).any():
         return target
     rng = np.random.default_rng(0)  # the same model must always get the same windows
-    z = rng.uniform(-2, 2, (_STARTS, model.dim))
-    angles = [i for span in flat if _repeats(target, z, span, rng) for i in range(model.dim)[span]]
+    z, angles = rng.uniform(-2, 2, (_STARTS, model.dim)), []
+    for site in model.latents.values():
+        own = np.flatnonzero(may_repeat(model)[site.span]) + site.span.start
+        if len(own) and _repeats(target, z, own, rng):
+            angles += own.tolist()
+        elif len(own) <= _MAX_MIXED:
+            angles += [
+                index for index in own.tolist() if _repeats(target, z, np.array([index]), rng)
+            ]
     if not angles:
         return target
     summits = [climb(target.at, start, max_evaluations=200) for start in z]
-    peak = max(summits, key=lambda summit: summit.value).point[angles]
-    centres = (peak + np.pi) % TURN - np.pi
+    peak = max(summits, key=lambda summit: summit.value).point
+    centres = (_centre(target, peak, index) for index in angles)
     return Target(model.with_windows(Windows(tuple(angles), tuple(centres))))
 
 
-def _repeats(target: Target, z: np.ndarray, span: slice, rng: np.random.Generator) -> bool:
+def may_repeat(model: FlatModel) -> np.ndarray:
+    """The real coordinates with a flat prior, if the model has a periodic function at all."""
+    flat = model.is_real & ~model.by_coordinate("has_proper_prior")
+    return flat & (flat.any() and not primitives_in(model.jaxpr).isdisjoint({"rem", "sin", "cos"}))
+
+
+def _centre(target: Target, peak: np.ndarray, index: int) -> float:
+    """Opposite the emptiest stretch of the circle, so that the window's edge cuts no mode."""
+    offsets = np.linspace(0, TURN, _GRID, endpoint=False)
+    log_p = target.log_density(peak + np.outer(offsets, np.arange(target.dim) == index))
+    apart = np.pi - np.abs(np.abs(offsets[:, None] - offsets) - np.pi)
+    edge = offsets[special.logsumexp(log_p - apart / _REACH, axis=1).argmin()]
+    return float((peak[index] + np.pi) % TURN - np.pi + edge - np.pi)
+
+
+def _repeats(target: Target, z: np.ndarray, span: np.ndarray, rng: np.random.Generator) -> bool:
     whole, part = np.zeros((2, *z.shape))
     whole[:, span], part[:, span] = TURN * rng.integers(1, 4, z[:, span].shape), 1
     log_p = target.log_density(np.concatenate([z, z + whole, z + part])).reshape(3, -1)

@@ -10,6 +10,7 @@ import pandas as pd
 from ..adapters.guide import checked_params
 from ..adapters.inputs import same_values
 from ..adapters.model import FlatModel
+from ..adapters.particles import with_particles
 from ..posterior.periodic import target_of
 from ..posterior.target import Target
 from ..results.comparison import Comparison
@@ -66,7 +67,8 @@ def fitted(
     if isinstance(entry, Fit):
         return Subject.of(entry.guide, _params_of(entry), target, entry.divergence), entry
     if not callable(entry):
-        return Subject.of(entry[0], _params_of(entry), target, None), None
+        guide = with_particles(entry[0], target.model, entry[1])
+        return Subject.of(guide, _params_of(entry), target, None), None
     fit, sampler = fit_guide(
         entry, target, rng, fold=options.fold_relabellings, progress_bar=options.progress_bar
     )

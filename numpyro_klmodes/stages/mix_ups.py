@@ -28,6 +28,7 @@ def find_mix_up(
     found = chain(
         () if judgement.verdict else _scrambled(sampler, draws),
         map(_lost_bound, lost),
+        () if judgement.verdict else map(_unfitted_param, sampler.target.model.unfitted),
         _other_data(sampler) if is_adrift and judgement.failed["mean_shift"].any() else (),
     )
     return next(found, None)
@@ -70,6 +71,14 @@ def _lost_bound(name: str) -> Finding:
         f"An autoguide freezes the bound of {name} at its first call, and params do not hold it. "
         f"This guide object is new, or was first run under jit or vmap, so its draws of {name} "
         "rest on another bound than SVI's. Use klm.repair, whose guides recompute it.",
+    )
+
+
+def _unfitted_param(name: str) -> Finding:
+    return Finding(
+        "missing_param",
+        f"params lacks the model's own param {name}, so the posterior is that at its initial "
+        "value. Pass all the params that SVI returned.",
     )
 
 
