@@ -61,20 +61,20 @@ def refresh_captured_arrays() -> None:
     """Let JAX see edits made in place to NumPy arrays that it has traced before.
 
     It converts each such array once, and serves that copy for as long as any traced function holds
-    it. Its table is not exposed, but it refers to each original weakly, and so they can be found.
+    it. Its table is not exposed, but all the weak references in it share one callback.
     """
-    weak = (reference() for reference in gc.get_objects() if type(reference) is weakref.ref)
-    for array in [each for each in weak if type(each) is np.ndarray]:
-        if array.dtype.kind in "iuf" and array.dtype.itemsize == 8:  # others are not copied
-            _forget_if_stale(array)
+    convert, probe = jax._src.dtypes.canonicalize_value, np.zeros(1)
+    held = convert(probe)
+    for forget in [reference.__callback__ for reference in weakref.getweakrefs(held)]:
+        arrays = [each() for each in gc.get_referrers(forget) if type(each) is weakref.ref]
+        for array in (each for each in arrays if type(each) is np.ndarray):
+            copy = convert(array)
+            if _is_stale(copy, array):  # it may be a JAX array's memory, so it is not written to
+                forget(weakref.getweakrefs(copy)[0])
 
 
-def _forget_if_stale(array: np.ndarray) -> None:
+def _is_stale(copy: np.ndarray, array: np.ndarray) -> bool:
+    if np.may_share_memory(copy, array):
+        return False
     with np.errstate(all="ignore"):
-        copy = jax._src.dtypes.canonicalize_value(array)
-        if np.array_equal(copy, array.astype(copy.dtype, copy=False), equal_nan=True):
-            return
-    # The copy may be the memory of a JAX array, so it is left alone and only its entry is dropped.
-    for reference in weakref.getweakrefs(copy):
-        if reference.__callback__:
-            reference.__callback__(reference)
+        return not np.array_equal(copy, array.astype(copy.dtype), equal_nan=True)
