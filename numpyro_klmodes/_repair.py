@@ -71,13 +71,13 @@ def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
         means = {name: value.mean(axis=0) for name, value in draws.values.items()}
         solution = Solution(dict(subject.params), Estimate(audit.elbo, audit.elbo_se), means)
         fit = as_fit(subject.sampler.flat, target, [solution], subject.divergence)
-        audit = replace(
-            audit, findings=(*(() if audit else [_NOTHING_PASSED]), *notes, *audit.findings)
-        )
-        fits.append(replace(fit, report=audit, _solutions=()))
+        failure = () if audit else (_NOTHING_PASSED,)
+        audit = replace(audit, findings=(*failure, *notes, *audit.findings))
+        fit = replace(fit, report=audit, _solutions=())
         if audit:
-            return fits[-1]
-    return min(fits, key=lambda fit: (RANKS[fit.report.verdict], -fit.elbo))  # type: ignore[union-attr]
+            return fit
+        fits.append((RANKS[audit.verdict], -audit.elbo, fit))
+    return min(fits, key=lambda ranked: ranked[:2])[2]
 
 
 def _candidates(

@@ -68,7 +68,7 @@ def test_api_page_is_current():
 
 def test_every_finding_is_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("numpyro_klmodes/**/*.py"))
-    found = set(re.findall(r'Finding\(\s*"(\w+)"|\("(too_\w+)"', source))
+    found = set(re.findall(r'(?:Finding\(\s*|code=)"(\w+)"|\("(too_\w+)"', source))
     manual = (ROOT / "docs/report.md").read_text("utf-8")
     assert {code for pair in found for code in pair if code and f"`{code}`" not in manual} == {
         "problem"

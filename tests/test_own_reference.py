@@ -73,3 +73,11 @@ def test_a_guide_in_an_unknown_mode_renews_the_reference():
     guide = fixed_guide(x=dist.Normal(hidden.mode_means["x"][1], 1e-3).to_event(1))
     report = audit(hidden, guide, {}, reference=blind)
     np.testing.assert_allclose(report.modes["posterior_mass"], hidden.mode_masses, atol=0.01)
+
+
+def test_draws_that_are_shifted_a_little_in_every_coordinate_are_not_believed():
+    shift = np.full(400, 1.5 / 400**0.5)
+    draws = np.random.default_rng(0).normal(shift, 1, (600, 400))
+    model, guide = (fixed_guide(x=dist.Normal(loc, 1).to_event(1)) for loc in (0 * shift, shift))
+    report = audit(model, guide, {}, reference={"x": draws})
+    assert {"shifted_jointly", "reference_corrected"} <= set(codes(report))

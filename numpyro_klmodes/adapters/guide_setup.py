@@ -1,4 +1,4 @@
-"""Private copies of guides, set up as `SVI.init` would leave them."""
+"""Private copies of guides, set up as their first call would leave them."""
 
 import copy
 import inspect
@@ -82,10 +82,10 @@ def _detached(guide: Any) -> Any:
         return _rebound(guide, inner)
     clone = copy.copy(guide)
     for name, value in vars(guide).items():
-        if isinstance(value, dict | list):
-            setattr(
-                clone, name, list(map(_detached, value)) if name == "_guides" else copy.copy(value)
-            )
+        if name == "_guides":
+            clone._guides = list(map(_detached, value))
+        elif isinstance(value, dict | list):
+            setattr(clone, name, copy.copy(value))
     vars(clone).update(inner)
     return clone
 
@@ -139,18 +139,10 @@ def set_up_copy(
     fresh = [part for part in parts if part.prototype_trace is None]
     observed = {} if fresh or not parts else observed_in(parts[0].prototype_trace)
     random = [p for p in fresh if getattr(p.init_loc_fn, "func", None) is not init_to_value]
-    is_plain = type(guide) in PLAIN_GUIDES or getattr(type(guide), "_is_plain", False)
-    if (
-        fresh
-        and is_plain
-        and guide.init_loc_fn is init_to_uniform
-        and not (model.fixed or init_values)
-    ):
-        _set_up_in_one_program(guide, model)
-    elif fresh or not all(isinstance(part, autoguide.AutoGuide) for part in parts_of(guide)):
+    if fresh or not all(isinstance(part, autoguide.AutoGuide) for part in parts_of(guide)):
         for part in fresh if init_values else ():
             part.init_loc_fn = init_to_value(values=init_values)
-        handlers.seed(guide, 0)(*model.args, **model.kwargs)
+        _call_once(guide, model)
     is_order_open = False
     for part in (p for p in flat_parts(guide) if p in fresh):
         order = model_order(part)
@@ -161,6 +153,14 @@ def set_up_copy(
     freezing = (part for part in random if is_fitted and not _recomputes_bounds(part))
     new_bounds = frozenset(name for part in freezing for name in getattr(part, "_init_locs", ()))
     return SetUp(guide, observed, new_bounds, is_order_open)
+
+
+def _call_once(guide: Any, model: FlatModel) -> None:
+    is_plain = type(guide) in PLAIN_GUIDES or getattr(type(guide), "_is_plain", False)
+    if is_plain and guide.init_loc_fn is init_to_uniform and not model.fixed:
+        _set_up_in_one_program(guide, model)
+    else:
+        handlers.seed(guide, 0)(*model.args, **model.kwargs)
 
 
 def _recomputes_bounds(guide: autoguide.AutoGuide) -> bool:

@@ -7,6 +7,7 @@ from .sampler import Sampler
 
 _MIN_ESS = 200
 _MAX_SCORE_Z = 5.0
+_HARMLESS_SHIFT = 0.2  # sds, in the worst direction
 
 
 def adopt(sampler: Sampler, z: np.ndarray) -> str | None:
@@ -36,4 +37,9 @@ def _scores_vanish(white: np.ndarray, score: np.ndarray) -> bool:
     """Stein's identities: under the posterior, E[score] = 0 and E[x · score] = −1."""
     terms = np.concatenate([score, 1 + (white - white.mean(axis=0)) * score], axis=1).T
     error = terms.std(axis=1) / np.sqrt(effective_size(terms))
-    return bool(np.all(np.abs(terms.mean(axis=1)) <= _MAX_SCORE_Z * error))
+    if np.any(np.abs(terms.mean(axis=1)) > _MAX_SCORE_Z * error):
+        return False
+    # A shift spread over many coordinates shows in none. Its square is that of the mean score.
+    first, second = (half.mean(axis=0) for half in np.array_split(score, 2))
+    noise = 2 * np.linalg.norm(error[: score.shape[1]] ** 2)
+    return bool(first @ second <= max(_MAX_SCORE_Z * noise, _HARMLESS_SHIFT**2))

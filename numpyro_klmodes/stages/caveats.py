@@ -26,12 +26,15 @@ def as_local(report: Report) -> Report:
     return replace(report, variance=rows.assign(**estimates, confirmed=known))
 
 
-def _without_posterior(report: Report, verdict: Verdict, *findings: Finding) -> Report:
-    inconclusive = str(Verdict.INCONCLUSIVE)
+def _without_posterior(report: Report, verdict: Verdict, code: str) -> Report:
+    problem, inconclusive = report.reference.problems[0], str(Verdict.INCONCLUSIVE)
     return replace(
         report,
         verdict=verdict,
-        findings=findings,
+        findings=(
+            Finding(code, f"{problem[0].upper()}{problem[1:]}."),
+            Finding("reference_unreliable", "Such a posterior has no moments to compare."),
+        ),
         variance=_guide_columns_only(report.variance).assign(verdict=inconclusive),
         checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
     )
@@ -39,21 +42,9 @@ def _without_posterior(report: Report, verdict: Verdict, *findings: Finding) -> 
 
 def as_improper(report: Report) -> Report:
     """No guide matches a posterior that does not exist, and the reference means nothing."""
-    problem = report.reference.problems[0]
-    return _without_posterior(
-        report,
-        Verdict.UNRELIABLE,
-        Finding("improper_posterior", f"{problem[0].upper()}{problem[1:]}."),
-        Finding("reference_unreliable", "An improper posterior has no moments to compare."),
-    )
+    return _without_posterior(report, Verdict.UNRELIABLE, code="improper_posterior")
 
 
 def as_cut_off(report: Report) -> Report:
     """Guide and reference pile up against the same failure, so their agreement means nothing."""
-    problem = report.reference.problems[0]
-    return _without_posterior(
-        report,
-        Verdict.INCONCLUSIVE,
-        Finding("numerical_failure", f"{problem[0].upper()}{problem[1:]}."),
-        Finding("reference_unreliable", "A posterior that is cut off has no moments to compare."),
-    )
+    return _without_posterior(report, Verdict.INCONCLUSIVE, code="numerical_failure")
