@@ -113,3 +113,13 @@ def test_khat_grows_with_the_spread_of_the_log_weights(sd):
 
 def test_fewer_draws_allow_a_smaller_khat():
     assert [round(khat_limit(count), 2) for count in (100, 1000, 10_000)] == [0.5, 0.67, 0.7]
+
+
+def test_one_wide_direction_fails_in_a_large_guide_with_no_density():
+    rng, dim = np.random.default_rng(0), 510
+    maps = [false_passes.autoregression(dim, 0.6)]
+    wide = false_passes.stretch(false_passes.random_axes(rng, dim, 1), np.array([1.9]))
+    model = fixed_guide(x=false_passes.normal_through(dim, maps))
+    guide = fixed_guide(extra=dist.Normal(), x=false_passes.normal_through(dim, [wide, *maps]))
+    report = audit(model, guide, {})
+    assert (report.verdict, codes(report)[0]) == ("unreliable", "too_wide_jointly")

@@ -16,8 +16,8 @@ from numpyro.infer.util import log_density
 from numpyro.primitives import Messenger
 
 from . import inputs
-from .guide_setup import for_drawing, parts_of, set_up_copy
-from .handlers import all_rows, key_requests, stored_value
+from .guide_setup import parts_of, set_up_copy, without_minibatches
+from .handlers import key_requests, stored_value
 from .identity import fingerprint
 from .jaxprs import inputs_read
 from .model import FlatModel
@@ -108,7 +108,7 @@ class FlatGuide:
             )
         self.set_up = set_up_copy(guide, model, init_values, is_fitted=params is not None)
         self.guide, self.model = self.set_up.guide, model
-        self._drawing = for_drawing(self.guide)
+        self._drawing = without_minibatches(self.guide, trains=False)
         self._initial = jax.jit(self._read_sites)
         stored, traced_scales = self._initial.eval_shape()
         self.param_types = {n: t for n, t in stored.items() if n not in self._state_names}
@@ -133,7 +133,7 @@ class FlatGuide:
     def _read_sites(self) -> tuple[dict[str, Any], list]:
         """Initial params and state; and the sites' scales, if it takes a run to know them."""
         model = self.model
-        keys = key_requests(all_rows(handlers.seed(self._drawing, 0)))
+        keys = key_requests(handlers.seed(self._drawing, 0))
         trace = handlers.trace(keys).get_trace(*model.args, **model.kwargs)
         own = {name: site for name, site in trace.items() if site["type"] == "param"}
         self._state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
@@ -277,7 +277,7 @@ class FlatGuide:
     def _with(self, params: Mapping, key: Any) -> Callable:
         stored = {**self.model.fixed, **params}
         guide = handlers.seed(_laplace_posteriors(self._drawing, stored), key)
-        return all_rows(handlers.substitute(guide, substitute_fn=partial(stored_value, stored)))
+        return handlers.substitute(guide, substitute_fn=partial(stored_value, stored))
 
     def log_q(self, values: Mapping, params: Mapping) -> jax.Array:
         """The guide's log density at constrained `values`."""

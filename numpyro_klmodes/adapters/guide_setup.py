@@ -100,17 +100,17 @@ def _rebound(function: Any, values: dict[str, Any]) -> Any:
     return clone
 
 
-def for_drawing(guide: Any) -> Any:
-    """A copy that draws every row, and skips the work that only training needs."""
+def without_minibatches(guide: Any, *, trains: bool) -> Any:
+    """A copy that draws every row. Unless it `trains`, it skips work that only training needs."""
     guide = _detached(guide)
     for part in _autoguides_in(guide):
-        part._trains = False
+        part._trains = trains
         if isinstance(part, autoguide.AutoSemiDAIS) and part.prototype_trace:
             # It keeps its own minibatch size.
             name, size, _ = part._local_plate
             part._local_plate, part.local_model = (name, size, size), all_rows(part.local_model)
             part.local_guide = part.local_guide and all_rows(part.local_guide)
-    return guide
+    return all_rows(guide)
 
 
 @dataclass(frozen=True)

@@ -144,5 +144,5 @@ def retrained(
         progress_bar=progress_bar,
         step_sizes=(0.01, 0.002),
     )
-    found = settle(objective, rng, runs.params_of(0), stood_still=False)[0]
+    found = settle(objective, rng, runs.params_of(0), stood_still=True)[0]
     return {**params, **found, **target.model.own_params}

@@ -1,6 +1,7 @@
 """Draws from a guide, and what they show about its density."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +19,7 @@ from ..numerics.programs import RowProgram
 from ..posterior.starts import Starts
 from ..posterior.target import Target, usable
 
+_MOMENT_ELEMENTS = 2**25  # draws times dimensions, for a guide's covariance
 Score = Callable[[np.ndarray], np.ndarray]  # rows of z -> gradients of log q
 
 
@@ -71,17 +73,25 @@ class GuideSampler:
                 n: v for n, v in self.target.constrain(z).items() if model.latents[n].is_real
             }
         draws = GuideDraws(values, z, log_q, drawn.inside, lambda: None)
-        return replace(draws, make_score=partial(self._score, params, draws))
+        return replace(draws, make_score=partial(self._score, rng, params, draws))
 
-    def _score(self, params: Mapping, draws: GuideDraws) -> Score | None:
+    def _score(self, rng: np.random.Generator, params: Mapping, draws: GuideDraws) -> Score | None:
+        """The guide's own; or else that of the Gaussian with its moments."""
         if gaussian := self.as_gaussian(params, draws):
             return gaussian.score
-        if self.flat.no_density or (program := self._score_program) is None:
+        if not self.flat.no_density and (program := self._score_program):
+            given, some = self.flat.traced_params(params), np.isfinite(draws.z[:64]).all(axis=1)
+            # The density may not follow from the latents alone, as with a deterministic map.
+            if np.median(np.abs(program(draws.z[:64], given)[0] - draws.log_q[:64])[some]) < 0.01:
+                return lambda z: program(z, given)[1]
+        dim = self.target.dim
+        if (count := min(20 * dim + 1000, _MOMENT_ELEMENTS // dim)) < 3 * dim:
             return None
-        params, some = self.flat.traced_params(params), np.isfinite(draws.z[:64]).all(axis=1)
-        # The density may not be computable from the latents alone, as with a deterministic map.
-        error = np.abs(program(draws.z[:64], params)[0] - draws.log_q[:64])[some]
-        return (lambda z: program(z, params)[1]) if np.median(error) < 0.01 else None
+        z = self.draw(rng, params, count).z
+        z = z[np.isfinite(z).all(axis=1)]
+        with suppress(np.linalg.LinAlgError):  # as for a few particles
+            return Gaussian(z.mean(axis=0), np.linalg.cholesky(np.cov(z, rowvar=False))).score
+        return None
 
     @cached_property
     def _score_program(self) -> RowProgram | None:

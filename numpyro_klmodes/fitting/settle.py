@@ -14,12 +14,13 @@ import numpy as np
 
 from ..numerics.climb import climb
 from ..numerics.curvature import curvature_root
-from ..numerics.gaussian import Gaussian
+from ..numerics.gaussian import DENSE_LIMIT, Gaussian
 from ..numerics.keys import random_keys
 from ..numerics.programs import RowProgram
 from ..posterior.target import Target
 
-_MAX_ROUNDS = 12
+_MAX_ROUNDS, _MAX_DOUBTS = 20, 2  # rounds in all, and those that end neither better nor flat
+_WORK, _EVALUATIONS = 1e9, 60  # in one round
 _CURVATURE_KEYS = 16
 _FIRST_SCALE, _STEP = 0.01, 1e-4  # of a param, and of finite differences in that unit
 _FLATTEST = 1e-10  # eigenvalue of the equilibrated curvature that differences can resolve
@@ -47,21 +48,28 @@ def settle(
     """The params at the nearest optimum, and whether they are there."""
     target, origin = objective.target, np.zeros(objective.size)
     most = int(np.clip(2**20 // objective.size, _CURVATURE_KEYS, 512))
-    count, scale = target.affordable(2e6, _CURVATURE_KEYS, most), origin + _FIRST_SCALE
+    count, scale = (
+        target.affordable(_WORK / _EVALUATIONS, _CURVATURE_KEYS, most),
+        origin + _FIRST_SCALE,
+    )
+    evaluations, doubts = target.affordable(_WORK / count, 15, _EVALUATIONS), 0
     for _ in range(_MAX_ROUNDS):
         keys = random_keys(rng, count)
         losses, gradients, _ = objective.program(keys, params, origin)
-        keys = keys[np.isfinite(losses) & np.isfinite(gradients).all(axis=1)]
-        if not len(keys):
+        finite = np.isfinite(losses) & np.isfinite(gradients).all(axis=1)
+        if not len(keys := keys[finite]) or doubts == _MAX_DOUBTS:
             break
         with np.errstate(all="ignore"):
             frame = _whitening(objective, rng, keys[:_CURVATURE_KEYS], params, scale)
         height = partial(_whitened, partial(objective.height, keys, params), frame)
-        summit = climb(height, origin, max_evaluations=target.affordable(2e6, 15, 40), flat=_FLAT)
+        summit = climb(height, origin, max_evaluations=evaluations, flat=_FLAT)
         better = _confirmed(objective, random_keys(rng, count), params, frame.stretch(summit.point))
-        if better is None:
-            return dict(params), stood_still or summit.slope < _FLAT
-        params, scale = better, frame.conditional_sd.clip(max=1)
+        # Merely fitting the keys gains about params / keys nats.
+        is_little = summit.value + losses[finite].mean() < 1 + 2 * objective.size / len(keys)
+        if better is None and (summit.slope < _FLAT or (stood_still and is_little)):
+            return dict(params), True
+        doubts += better is None
+        params, scale = better or params, frame.conditional_sd.clip(max=1)
     return dict(params), False
 
 
@@ -82,8 +90,8 @@ def _whitening(
         return np.array(heights), np.array(gradients)
 
     start, target = Gaussian(0 * scale, scale), objective.target
-    if objective.size > target.affordable(3e7, 50, 500):
-        products = target.affordable(2e5, 8, 32)
+    if objective.size > target.affordable(_WORK / len(keys), 50, DENSE_LIMIT):
+        products = target.affordable(_WORK / len(keys) / 25, 8, 64)
         return Gaussian(start.loc, curvature_root(density, start, rng, products))
     slopes = density(np.vstack([start.loc, np.diag(_STEP * scale)]))[1]
     curvature = np.nan_to_num((slopes[0] - slopes[1:]) * scale / _STEP, posinf=0, neginf=0)

@@ -13,6 +13,8 @@ from numpyro import optim
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 
 from ..adapters.guide import FlatGuide
+from ..adapters.guide_setup import without_minibatches
+from ..adapters.handlers import all_rows
 from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
 from ..numerics.progress import progress
 from ..posterior.target import Target
@@ -21,6 +23,7 @@ from .settle import Objective
 WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
 _STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
 MAX_STEPS = 30_000
+_ALL_ROWS_WORK = 10**6  # up to which a fit ends on all the data, free of a minibatch's noise
 
 
 @dataclass(frozen=True)
@@ -134,10 +137,13 @@ class ManyStarts:
 
         def evaluate(key: jax.Array, params: Mapping, step: jax.Array) -> tuple:
             svi, state, origin, unravel = start(key, params)
+            pair = svi.model, svi.guide
+            if model.cost.work < _ALL_ROWS_WORK:
+                pair = all_rows(svi.model), without_minibatches(svi.guide, trains=True)
 
             def loss(step: jax.Array) -> tuple:
                 moved = {**params, **svi.constrain_fn(unravel(origin + step))}
-                arguments = state.rng_key, moved, svi.model, svi.guide, *model.args
+                arguments = state.rng_key, moved, *pair, *model.args
                 value = svi.loss.loss(*arguments, **model.kwargs)
                 return value, (value, moved)
 

@@ -10,7 +10,7 @@ from ..diagnostics import directions, shape
 from ..diagnostics.directions import Side
 from ..diagnostics.shift import Shift, largest_shift
 from ..diagnostics.verdict import Check, ratio_check, share_check
-from ..fitting.draws import GuideDraws
+from ..fitting.draws import GuideDraws, Score
 from ..numerics.gaussian import DENSE_LIMIT, Gaussian
 from ..numerics.mixture import moments_of
 from ..posterior.pooled import Posterior
@@ -42,7 +42,7 @@ class _Part:
 
 
 class JointComparison:
-    """Measures what draws alone show when made; `look_closer` adds what costs gradients."""
+    """Measures spread and shift when made; `look_closer` adds what needs the guide's gradient."""
 
     def __init__(
         self,
@@ -62,28 +62,36 @@ class JointComparison:
                 self._frame(p, mode, chosen),
                 directions.worst_directions(q, p, suspects),
             )
-            self._parts.append(
-                _Part(mode, q, p, frame, whole, [ratios], largest_shift(q, p, frame))
-            )
+            pulls = None
+            if not _draws_suffice(p):
+                pulls = self._mismatch(whole, mode, None).pulls()[:, chosen]
+            shift = largest_shift(q, p, frame, pulls)
+            self._parts.append(_Part(mode, q, p, frame, whole, [ratios], shift))
 
     def _frame(self, reference: Side, mode: int | None, chosen: np.ndarray) -> Gaussian:
-        z = reference.halves()[0].z
-        if len(chosen) <= min(len(z) / _DRAWS_PER_DIMENSION, DENSE_LIMIT):
-            frame = moments_of(directions.tamed(z))
+        if _draws_suffice(reference):
+            frame = moments_of(directions.tamed(reference.halves()[0].z))
             if np.all(np.diag(frame.root) != 0):  # as it is not, if the chains are stuck
                 return frame
         return self._posterior.frame(mode or 0).marginal(chosen)
 
+    def _mismatch(
+        self, whole: tuple[Side, Side], mode: int | None, score: Score | None
+    ) -> Mismatch:
+        target = self._posterior.target
+        return Mismatch(
+            target, self._frame(whole[1], mode, np.arange(target.dim)), whole[0].z, score
+        )
+
     def look_closer(self, draws: GuideDraws, rng: np.random.Generator) -> None:
-        target, dim = self._posterior.target, len(self._chosen)
+        dim = len(self._chosen)
         score = draws.make_score() if dim > 2 else None
         # Particles have no shape of their own.
         is_smooth = len(np.unique(draws.z[:1000, self._chosen[0]])) > 0.9 * len(draws.z[:1000])
         for part in self._parts[1:] or self._parts:
             axes = [np.eye(dim)]
             if dim > 2:
-                frame = self._frame(part.whole[1], part.mode, np.arange(target.dim))
-                mismatch = Mismatch(target, frame, part.whole[0].z, score)
+                mismatch = self._mismatch(part.whole, part.mode, score)
                 axes = list(self._bends(part, mismatch))
             if dim > _FEW_DIMENSIONS:
                 found = mismatch.extremes(rng)[:, self._chosen]
@@ -151,6 +159,11 @@ class JointComparison:
         """Weights on standardised coordinates."""
         rows = _normalised(found * directions.spread(part.reference.z))
         return [pd.Series(row, self._names) for row in rows]
+
+
+def _draws_suffice(reference: Side) -> bool:
+    count, dim = reference.z.shape
+    return dim <= min(count / 2 / _DRAWS_PER_DIMENSION, DENSE_LIMIT)
 
 
 def _normalised(rows: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class Mismatch:
     def __init__(self, target: Target, frame: Gaussian, z: np.ndarray, score: Score | None) -> None:
         self._target, self._frame, self._z = target, frame, z
         self._own_frame = Gaussian(z.mean(axis=0), frame.root)
-        self.is_exact, self._score = score is not None, score or self._own_frame.score
+        self._has_score, self._score = score is not None, score or np.zeros_like
 
     @cached_property
     def _residuals(self) -> np.ndarray:
@@ -85,7 +85,7 @@ class Mismatch:
     def extremes(self, rng: np.random.Generator) -> np.ndarray:
         """Rows of weights along which the guide is narrowest and widest, by the two curvatures."""
         frame, found = self._own_frame, [self.bends()]
-        if not self.is_exact:
+        if not self._has_score:
             return found[0]
 
         def whitened(gradient: Callable) -> Product:
