@@ -17,4 +17,4 @@ def test_the_guide_can_be_trusted():
     key, data = jax.random.key(0), (np.array([3, 5, 4, 7, 2, 6]),)
     fit = klm.fit(key, model, model_args=data, progress_bar=False)
     report = klm.audit(key, model, fit.guide, fit.params, model_args=data, progress_bar=False)
-    assert report.verdict == "trustworthy", str(report)
+    assert report, str(report)  # true only if trustworthy

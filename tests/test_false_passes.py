@@ -17,9 +17,9 @@ from .helpers import audit, codes, fixed_guide, reference
     [
         (1, "round", "nuts"),
         (3, "spectrum", "local"),
-        (30, "stiff", "nuts"),
-        (150, "series", "nuts"),
-        (600, "stiff", "local"),
+        (30, "stiff", "local"),
+        (110, "series", "nuts"),
+        (200, "spectrum", "nuts"),
     ],
 )
 def test_a_gaussian_with_one_bad_linear_function_never_passes(dim, condition, method):

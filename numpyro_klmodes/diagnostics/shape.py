@@ -37,7 +37,7 @@ def radius_distance(guide: Side, reference: Side, frame: Gaussian) -> Distance:
     """Of the distance from the centre, relative to its median. `frame` may use the first half."""
     sides = []
     for side in (guide, reference.halves()[1]):
-        centred = side.z - np.median(side.z[:2000], axis=0)
+        centred = side.z - tamed(side.z).mean(axis=0)  # a median is far off along tight axes
         log_radius = np.log(frame.distance2(frame.loc + centred).clip(1e-300))
         sides.append(Side(log_radius[:, None] - np.median(log_radius), side.design))
     return _distance(*sides)

@@ -18,9 +18,9 @@ def smoothed_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
     weights = np.zeros(len(log_weights))
     if finite.sum() < 50:
         return weights, np.inf
-    if log_weights[finite].std() < _FLAT_SPREAD:
-        return finite / finite.sum(), -np.inf
     kept = log_weights[finite] - log_weights[finite].max()
+    if kept.clip(-_MAX_RANGE).std() < _FLAT_SPREAD:
+        return finite / finite.sum(), -np.inf
     # Raising weights to a power multiplies the k̂ of a heavy tail by that power.
     tail_start = np.sort(kept)[-int(min(len(kept) / 5, 3 * len(kept) ** 0.5)) - 2]
     power = min(1.0, _MAX_RANGE / max(-tail_start, 1.0))
