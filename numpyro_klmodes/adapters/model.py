@@ -177,7 +177,7 @@ class FlatModel(ModelStructure):
 
     @property
     def has_rounded_data(self) -> bool:
-        given = *self.jaxpr.jaxpr.invars[:1], *self.jaxpr.jaxpr.constvars
+        given: tuple = *self.jaxpr.jaxpr.invars[:1], *self.jaxpr.jaxpr.constvars
         return any(var.aval.dtype == np.float32 for var in given)
 
     def _trace_from(self, z: jax.Array, seed: Any = 0) -> dict:

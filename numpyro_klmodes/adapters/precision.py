@@ -133,7 +133,7 @@ class WideFunction:
         self._passed = [
             index
             for index, var in enumerate(inner.constvars)
-            if var in live and not is_ref(var.aval) and var.aval.size >= _LARGE
+            if var in live and not is_ref(var.aval) and np.size(consts[index]) >= _LARGE
         ]
         self.large_consts = [consts[i] for i in self._passed]
         self.const_types = _DOUBLE.types([inner.constvars[i].aval for i in self._passed])

@@ -9,7 +9,7 @@ _CAPTURED_SHARE = 0.9
 def with_guide_mass(modes: pd.DataFrame, guide_labels: np.ndarray) -> pd.DataFrame:
     """Among the draws that lie in some mode: leaving the support is a fault of its own."""
     counts = np.bincount(guide_labels[guide_labels >= 0], minlength=len(modes))
-    size = max(counts.sum(), 1)
+    size = max(int(counts.sum()), 1)
     guide_mass = counts / size
     return modes.assign(
         guide_mass=guide_mass,
