@@ -16,13 +16,13 @@ _REACH = 0.3  # radians over which mass keeps the edge away
 
 def target_of(model: FlatModel) -> Target:
     """The model's target, in which an endlessly repeating angle keeps one turn."""
-    target = Target(model)
-    if not may_repeat(model).any():
+    target, candidates = Target(model), may_repeat(model)
+    if not candidates.any():
         return target
     rng = np.random.default_rng(0)  # the same model must always get the same windows
     z, angles = rng.uniform(-2, 2, (_STARTS, model.dim)), []
     for site in model.latents.values():
-        own = np.flatnonzero(may_repeat(model)[site.span]) + site.span.start
+        own = np.flatnonzero(candidates[site.span]) + site.span.start
         if len(own) and _repeats(target, z, own, rng):
             angles += own.tolist()
         elif len(own) <= _MAX_MIXED:

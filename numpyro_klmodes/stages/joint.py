@@ -104,7 +104,7 @@ class JointComparison:
 
     def _bends(self, part: _Part, mismatch: Mismatch) -> Iterator[np.ndarray]:
         yield mismatch.bends()[:, self._chosen]
-        # Gradients are blind to hard edges, and to a guide that has no density.
+        # Gradients are blind to hard edges, and to the shape of a guide that has no density.
         if len(self._chosen) <= _MAX_PAIRED:
             worst = shape.entangled(part.guide.halves()[0].z, part.reference.halves()[0].z)
             yield 1.0 * (np.arange(len(self._chosen)) == worst[:, None])
