@@ -4,13 +4,13 @@ import importlib
 from types import ModuleType
 
 from . import models
-from ._audit import audit
-from ._compare import compare
-from ._fit import fit
-from ._nuts_reference import nuts_reference
-from ._repair import repair
-from ._tables import mode_table, variance_table
-from .fitting.mixture_guide import AutoGaussianMixture
+from .api.audit import audit
+from .api.compare import compare
+from .api.fit import fit
+from .api.nuts_reference import nuts_reference
+from .api.repair import repair
+from .api.tables import mode_table, variance_table
+from .guides.mixture import AutoGaussianMixture
 from .results.comparison import Comparison
 from .results.fit import Fit
 from .results.reference import Reference

@@ -1,1 +1,1 @@
-"""Fitting guides, and drawing from them."""
+"""Fitting a guide: by SVI from many starts, by the forward KL, or by expectation propagation."""

@@ -5,18 +5,20 @@ from the current approximation, so a sweep costs one batch of model evaluations.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import jax
 import numpy as np
 from scipy import special
 
-from ..numerics.gaussian import Gaussian, matched_noise
-from ..posterior.search import Search
-from .draws import write_gaussian
-from .polish import converge
-from .solutions import Fitter, Solution, start_at
+from .. import effort
+from ..gaussian import Gaussian, from_root
+from ..gaussian.converge import converge
+from ..gaussian.noise import matched_noise
+from ..reference.search import Search
+from .fitter import Fitter, Solution, start_at
 
-MAX_DIM = 50
+_MAX_DIM = 50
 _MAX_SWEEPS = 150
 _DAMPING = 0.5
 _TOLERANCE = 1e-3  # of any natural parameter, in the approximation's own sds
@@ -24,7 +26,7 @@ _MIN_EFFECTIVE_SHARE = 0.05
 
 
 def fit_by_propagation(fitter: Fitter, init: Mapping | None) -> Solution:
-    target, model, layout = fitter.target, fitter.target.model, fitter.sampler.layout
+    density, model, rng = fitter.job.density, fitter.flat.model, fitter.job.rng
     observations = jax.eval_shape(model.pointwise_log_likelihood, model.example).size
     if observations < 2 or model.summation:
         found = "it sums out discrete sites" if model.summation else f"it has {observations}"
@@ -32,30 +34,30 @@ def fit_by_propagation(fitter: Fitter, init: Mapping | None) -> Solution:
             f"divergence='ep' needs a likelihood that splits into a term for each observation, "
             f"but {found}. Use divergence='forward', which has the same aim."
         )
-    if model.dim > MAX_DIM:
-        raise ValueError(f"divergence='ep' takes up to {MAX_DIM} dimensions, not {model.dim}.")
-    if layout is None or not fitter.sampler.shares_coordinates(fitter.rng):
+    if model.dim > _MAX_DIM:
+        raise ValueError(f"divergence='ep' takes up to {_MAX_DIM} dimensions, not {model.dim}.")
+    if (layout := fitter.sampler.shared_layout(rng)) is None:
         raise ValueError(
             "divergence='ep' needs a Gaussian autoguide, such as AutoMultivariateNormal, and "
             "bounds that do not depend on other latents."
         )
     count = min(observations, max(8, 2 * model.dim))
-    groups = fitter.rng.permutation(observations) % count
+    groups = rng.permutation(observations) % count
 
     def site_terms(z: jax.Array) -> jax.Array:
         terms = jax.ops.segment_sum(model.pointwise_log_likelihood(z), groups, count)
         return jax.numpy.append(terms, model.log_density(z) - terms.sum())
 
-    program = target.rows(site_terms, model.example)
-    search = Search(target, fitter.rng, fold=False)
+    program = density.rows(site_terms, model.example)
+    search = Search(replace(fitter.job, fold_relabellings=False))
     search.next_round()
     start = search.best.gaussian
     if init is not None:
-        start = Gaussian(start_at(target, start.loc, init), start.root / 10)
-    start = converge(target, fitter.rng, start).gaussian
-    noise = matched_noise(fitter.rng, target.affordable(3e8, 4096, 16_384), model.dim)
+        start = start.at(start_at(density, start.loc, init)).scaled(0.1)
+    start = converge(density, rng, start).gaussian
+    noise = matched_noise(rng, effort.PROPAGATION_DRAWS(density), model.dim)
     gaussian, converged = propagate(program, start, noise, count + 1)
-    return fitter.solution_at(write_gaussian(layout, gaussian, forward=True), converged)
+    return fitter.solution_at(layout.write(gaussian, forward=True), converged)
 
 
 def propagate(
@@ -67,8 +69,9 @@ def propagate(
     damping, previous = _DAMPING, np.inf
     for _ in range(_MAX_SWEEPS):
         covariance = np.linalg.inv(precisions.sum(axis=0))
-        current = Gaussian(covariance @ shifts.sum(axis=0), np.linalg.cholesky(covariance))
-        result = Gaussian(start.colour(current.loc), start.root @ current.root)
+        root = np.linalg.cholesky(covariance)
+        current = from_root(covariance @ shifts.sum(axis=0), root)
+        result = from_root(start.colour(current.loc), start.stretch(root.T).T)
         white = current.colour(noise)
         quadratic = np.array(
             [np.sum(white @ precision * white, axis=1) for precision in precisions]
@@ -87,7 +90,8 @@ def propagate(
         damping, previous = damping * (0.8 if residual > previous else 1), residual
         # No sweep may halve or double the precision, which keeps it positive.
         step = min(damping, 0.5 / np.abs(np.linalg.eigvalsh(gap.sum(axis=0))).max())
-        change = current.inverse_root.T @ gap @ current.inverse_root
+        inverse = current.weights(np.eye(dim))
+        change = inverse.T @ gap @ inverse
         precisions += step * change
-        shifts += step * (pull @ current.inverse_root + change @ current.loc)
+        shifts += step * (pull @ inverse + change @ current.loc)
     return result, False

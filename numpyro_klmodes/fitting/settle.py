@@ -12,18 +12,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..numerics.climb import climb
-from ..numerics.curvature import curvature_root
-from ..numerics.gaussian import DENSE_LIMIT, Gaussian
-from ..numerics.keys import random_keys
-from ..numerics.programs import RowProgram
-from ..posterior.target import Target
+from .. import effort
+from ..compat.keys import random_keys
+from ..gaussian import Gaussian, independent
+from ..gaussian.climb import climb
+from ..gaussian.curvature import whitening
+from ..model.density import Density
+from ..model.programs import RowProgram
 
 _MAX_ROUNDS, _MAX_DOUBTS = 20, 2  # rounds in all, and those that end neither better nor flat
-_WORK, _EVALUATIONS = 1e9, 60  # in one round
 _CURVATURE_KEYS = 16
-_FIRST_SCALE, _STEP = 0.01, 1e-4  # of a param, and of finite differences in that unit
-_FLATTEST = 1e-10  # eigenvalue of the equilibrated curvature that differences can resolve
+_FIRST_SCALE = 0.01  # of a param
 _FLAT = 0.01  # slope, per whitened unit
 _NOTABLE_GAIN = 0.01  # nats
 _SHARES = (1.0, 0.5, 0.2)  # of a step; part of it may only have fitted the fixed keys
@@ -35,32 +34,35 @@ class Objective:
 
     program: RowProgram
     size: int
-    target: Target
+    density: Density
 
     def height(self, keys: np.ndarray, params: Mapping, step: np.ndarray) -> tuple:
         losses, gradients, _ = self.program(keys, params, step)
         return -losses.mean(), -gradients.mean(axis=0)
+
+    def heights(self, keys: np.ndarray, params: Mapping, steps: np.ndarray) -> tuple:
+        pairs = (self.height(keys, params, step) for step in steps)
+        return tuple(map(np.array, zip(*pairs, strict=True)))
 
 
 def settle(
     objective: Objective, rng: np.random.Generator, params: Mapping, stood_still: bool
 ) -> tuple[dict[str, Any], bool]:
     """The params at the nearest optimum, and whether they are there."""
-    target, origin = objective.target, np.zeros(objective.size)
-    most = int(np.clip(2**20 // objective.size, _CURVATURE_KEYS, 512))
-    count, scale = (
-        target.affordable(_WORK / _EVALUATIONS, _CURVATURE_KEYS, most),
-        origin + _FIRST_SCALE,
-    )
-    evaluations, doubts = target.affordable(_WORK / count, 15, _EVALUATIONS), 0
+    density, origin = objective.density, np.zeros(objective.size)
+    count = max(min(effort.SETTLING_KEYS(density), 2**20 // objective.size), _CURVATURE_KEYS)
+    evaluations = effort.SETTLING_EVALUATIONS(density, count)
+    scale, doubts = origin + _FIRST_SCALE, 0
     for _ in range(_MAX_ROUNDS):
         keys = random_keys(rng, count)
         losses, gradients, _ = objective.program(keys, params, origin)
         finite = np.isfinite(losses) & np.isfinite(gradients).all(axis=1)
         if not len(keys := keys[finite]) or doubts == _MAX_DOUBTS:
             break
+        slopes = partial(objective.heights, few := keys[:_CURVATURE_KEYS], params)
+        products = effort.SETTLING_PRODUCTS(density, len(few))
         with np.errstate(all="ignore"):
-            frame = _whitening(objective, rng, keys[:_CURVATURE_KEYS], params, scale)
+            frame = whitening(slopes, independent(origin, scale), rng, products)
         height = partial(_whitened, partial(objective.height, keys, params), frame)
         summit = climb(height, origin, max_evaluations=evaluations, flat=_FLAT)
         better = _confirmed(objective, random_keys(rng, count), params, frame.stretch(summit.point))
@@ -76,29 +78,6 @@ def settle(
 def _whitened(height: Callable, frame: Gaussian, white: np.ndarray) -> tuple[float, np.ndarray]:
     value, gradient = height(frame.stretch(white))
     return value, frame.pull(gradient)
-
-
-def _whitening(
-    objective: Objective,
-    rng: np.random.Generator,
-    keys: np.ndarray,
-    params: Mapping,
-    scale: np.ndarray,
-) -> Gaussian:
-    def density(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        heights, gradients = zip(*(objective.height(keys, params, s) for s in steps), strict=True)
-        return np.array(heights), np.array(gradients)
-
-    start, target = Gaussian(0 * scale, scale), objective.target
-    if objective.size > target.affordable(_WORK / len(keys), 50, DENSE_LIMIT):
-        products = target.affordable(_WORK / len(keys) / 25, 8, 64)
-        return Gaussian(start.loc, curvature_root(density, start, rng, products))
-    slopes = density(np.vstack([start.loc, np.diag(_STEP * scale)]))[1]
-    curvature = np.nan_to_num((slopes[0] - slopes[1:]) * scale / _STEP, posinf=0, neginf=0)
-    unit = np.abs(np.diag(curvature)).clip(_FLATTEST) ** -0.5
-    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 * np.outer(unit, unit))
-    stretch = np.where(np.abs(values) > _FLATTEST, np.abs(values) ** -0.5, 1)
-    return Gaussian(start.loc, (scale * unit)[:, None] * vectors * stretch)
 
 
 def _confirmed(

@@ -12,18 +12,19 @@ from jax.flatten_util import ravel_pytree
 from numpyro import optim
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceEnum_ELBO
 
-from ..adapters.guide import FlatGuide
-from ..adapters.guide_setup import without_minibatches
-from ..adapters.handlers import all_rows
-from ..numerics.keys import EXAMPLE_KEY, as_key, random_keys
-from ..numerics.progress import progress
-from ..posterior.target import Target
-from .settle import Objective
+from .. import effort
+from ..compat.keys import EXAMPLE_KEY, as_key, random_keys
+from ..guides.fitted import FittedGuide
+from ..guides.flat import FlatGuide
+from ..guides.set_up import without_minibatches
+from ..model.density import Density
+from ..model.handlers import all_rows
+from ..model.job import Job
+from ..montecarlo import Estimate, mean_of
+from .settle import Objective, settle
 
 WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
 _STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
-MAX_STEPS = 30_000
-_ALL_ROWS_WORK = 10**6  # up to which a fit ends on all the data, free of a minibatch's noise
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class CustomLoss(ELBO):
         return {"loss": self.function(key, params), "mutable_state": None}
 
 
-def elbo_loss(flat: FlatGuide, target: Target, most_particles: int) -> Any:
+def elbo_loss(flat: FlatGuide, density: Density, most_particles: int) -> Any:
     # NumPyro updates mutable state only with one particle.
-    most = 1 if flat.has_state or target.model.resists_batching else most_particles
+    most = 1 if flat.has_state or density.model.resists_batching else most_particles
     kind = TraceEnum_ELBO if flat.draws_summed_sites else Trace_ELBO
-    return kind(num_particles=target.affordable(5e3 * most_particles, 1, most))
+    return kind(num_particles=min(effort.PARTICLES(density, 1 / most_particles), most))
 
 
 def _model_for(flat: FlatGuide, trained: Collection[str]) -> Callable:
@@ -76,16 +77,11 @@ class ManyStarts:
     """
 
     def __init__(
-        self,
-        flat: FlatGuide,
-        target: Target,
-        make_loss: Callable[[jax.Array], Any],
-        example_params: Mapping,
-        count: int,
+        self, job: Job, flat: FlatGuide, make_loss: Callable, example_params: Mapping, count: int
     ) -> None:
-        self._flat, self._target, self._make_loss = flat, target, make_loss
+        self._job, self._flat, self._make_loss, density = job, flat, make_loss, job.density
         self._example = jax.tree.map(np.asarray, dict(example_params))
-        args, kwargs = target.model.args, target.model.kwargs
+        args, kwargs = density.model.args, density.model.kwargs
 
         def window(row: tuple) -> tuple:
             params, step_size, key, point = row
@@ -94,7 +90,7 @@ class ManyStarts:
 
             def step(carry: tuple, _: None) -> tuple:
                 state, position, total = carry
-                forward = target.model.forward_mode
+                forward = density.model.forward_mode
                 new, loss = svi.update(state, *args, forward_mode_differentiation=forward, **kwargs)
                 moved = ravel_pytree(svi.optim.get_params(new.optim_state))[0]
                 # One overflow must not end a start, so such a step is skipped.
@@ -114,9 +110,9 @@ class ManyStarts:
             ends = ({**mutable, **svi.constrain_fn(unravel(x))} for x in (last, total / WINDOW))
             return *ends, losses, drift
 
-        row = self._example, np.float64(0), EXAMPLE_KEY, target.model.example
+        row = self._example, np.float64(0), EXAMPLE_KEY, density.model.example
         # In at least two batches, which run side by side.
-        self._window = target.rows(window, row, max_batch=-(-count // 2), steps=WINDOW)
+        self._window = density.rows(window, row, max_batch=-(-count // 2), steps=WINDOW)
 
     def _start(
         self, params: Mapping, step_size: Any, key: jax.Array, point: Any
@@ -129,7 +125,7 @@ class ManyStarts:
     @cached_property
     def objective(self) -> Objective:
         """The loss on fixed keys, around any params, with the step in SVI's own coordinates."""
-        model = self._target.model
+        model = self._job.density.model
 
         def start(key: jax.Array, params: Mapping) -> tuple:
             svi, state = self._start(params, 0.0, key, model.example)
@@ -138,7 +134,7 @@ class ManyStarts:
         def evaluate(key: jax.Array, params: Mapping, step: jax.Array) -> tuple:
             svi, state, origin, unravel = start(key, params)
             pair = svi.model, svi.guide
-            if model.cost.work < _ALL_ROWS_WORK:
+            if model.cost.work < effort.COSTLY:  # to end free of a minibatch's noise
                 pair = all_rows(svi.model), without_minibatches(svi.guide, trains=True)
 
             def loss(step: jax.Array) -> tuple:
@@ -152,45 +148,51 @@ class ManyStarts:
             return value, gradient, moved
 
         size = jax.eval_shape(lambda *given: start(*given)[2], EXAMPLE_KEY, self._example).size
-        program = self._target.rows(
+        program = self._job.density.rows(
             evaluate, EXAMPLE_KEY, self._example, np.zeros(size), max_batch=16
         )
-        return Objective(program, size, self._target)
+        return Objective(program, size, self._job.density)
 
     def advance(
-        self, rng: np.random.Generator, params: dict, step_sizes: np.ndarray, points: np.ndarray
+        self, params: dict, step_sizes: np.ndarray, points: np.ndarray
     ) -> tuple[dict, dict, np.ndarray, np.ndarray]:
         """One window: last params, averaged params, losses, and drift in random-walk units."""
-        return self._window((params, step_sizes, random_keys(rng, len(step_sizes)), points))
+        return self._window(
+            (params, step_sizes, random_keys(self._job.rng, len(step_sizes)), points)
+        )
+
+    def minus_losses(self, params: dict) -> list[Estimate]:
+        """Minus the loss of each start, over the draws at which it is finite."""
+        count = len(jax.tree.leaves(params)[0])
+        frozen = params, np.zeros(count), np.zeros((count, self._job.density.dim))
+        losses = np.hstack([self.advance(*frozen)[2] for _ in range(3)])
+        finite = [row[np.isfinite(row)] for row in losses]
+        return [mean_of(-row if len(row) > 1 else np.array([np.nan])) for row in finite]
 
     def run(
         self,
-        rng: np.random.Generator,
         params: dict,
-        *,
-        progress_bar: bool,
-        max_steps: int = MAX_STEPS,
+        max_steps: int = effort.MAX_SVI_STEPS,
         step_sizes: tuple[float, ...] = _STEP_SIZES,
         patience: int | None = None,
     ) -> Runs:
         """Lower a start's step size once it has stood still for `patience` windows."""
-        patience = patience or self._target.affordable(3e4, 4, 12)
+        patience = patience or effort.PATIENCE(self._job.density)
         params = jax.tree.map(np.array, params)
         count = len(jax.tree.leaves(params)[0])
         averages = jax.tree.map(np.array, params)
         size = sum(leaf[0].size for leaf in jax.tree.leaves(params))
         stages, quiet = np.zeros(count, int), np.zeros(count, int)
         history: list[list[np.ndarray]] = [[] for _ in range(count)]
-        with progress(progress_bar, "Running SVI", "steps") as bar:
+        with self._job.progress("Running SVI", "steps") as bar:
             for _ in range(max(max_steps // WINDOW, 1)):
                 active = np.flatnonzero(stages < len(step_sizes))
                 if not len(active):
                     break
                 last, mean, losses, drift = self.advance(
-                    rng,
                     jax.tree.map(lambda leaf, rows=active: leaf[rows], params),
                     np.array(step_sizes)[stages[active]],
-                    np.zeros((len(active), self._target.dim)),
+                    np.zeros((len(active), self._job.density.dim)),
                 )
                 for start, window, moved in zip(active, losses, drift, strict=True):
                     history[start].append(window)
@@ -219,3 +221,14 @@ def _falling(windows: list[np.ndarray]) -> bool:
         return not len(after)
     error = np.sqrt(2 / len(after)) * np.subtract(*np.quantile(after, [0.84, 0.16])) / 2
     return bool(np.median(before) - np.median(after) > 4 * error + 1e-3)
+
+
+def retrained(job: Job, guide: FittedGuide) -> dict:
+    """The guide's params at its nearest optimum, with the model's held still."""
+    flat, density = guide.sampler.flat, job.density
+    start, loss = flat.trainable(guide.params), elbo_loss(flat, density, 8)
+    runner = ManyStarts(job, flat, lambda _: loss, start, 1)
+    objective = runner.objective  # compiles while SVI runs
+    runs = runner.run(stacked(start, 1), effort.RETRAINING_STEPS(density), (0.01, 0.002))
+    found = settle(objective, job.rng, runs.params_of(0), stood_still=True)[0]
+    return {**guide.params, **found, **density.model.own_params}

@@ -1,7 +1,6 @@
 """What each result shows at a glance, as blocks that text and HTML both lay out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import singledispatch
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ import pandas as pd
 from ..results.comparison import Comparison
 from ..results.fit import Fit
 from ..results.reference import Reference
-from ..results.report import Report
+from ..results.report import Report, as_judged
 from ..results.verdicts import Finding, Verdict, with_error
 
 Block: TypeAlias = str | Finding | pd.DataFrame
@@ -35,12 +34,12 @@ def _estimate(value: float | None, error: float | None) -> str:
 
 
 def _about(reference: Reference) -> str:
-    method = "NUTS" if reference.method == "nuts" else "local (no MCMC)"
     size = f", ESS {reference.ess:,.0f}" if np.isfinite(reference.ess) else ""
     basin = f"{reference.smallest_basin:.0%}"
     search = f" A mode that attracts under {basin} of starts may have been missed."
     modes = _counted(len(reference.modes), "mode")
-    return f"Reference: {method}, {modes}{size}.{search if reference.num_starts else ''}"
+    search = search if reference.num_starts else ""
+    return f"Reference: {reference._method_title}, {modes}{size}.{search}"
 
 
 def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.DataFrame:
@@ -74,13 +73,11 @@ def _(report: Report) -> Iterator[Block]:
     if rest := report.findings[_MAX_FINDINGS:]:
         yield f"Also in .findings: {', '.join(finding.code for finding in rest)}."
     columns = ["guide_sd", "posterior_sd", "sd_ratio", "mean_shift", "coverage", "verdict"]
-    if report.method == "local" and not report.reference.reliable:
+    if "local_sd" in report.variance and not report.reference.reliable:
         columns = ["guide_mean", "local_mean", "guide_sd", "local_sd", "verdict"]
     hidden = len(report.variance) > _MAX_ROWS
     title = f"worst {_MAX_ROWS} of {len(report.variance):,}" if hidden else ""
-    shown = worst_rows(replace(report, variance=report.variance.assign(**report.judged)))[
-        :_MAX_ROWS
-    ]
+    shown = as_judged(worst_rows(report)[:_MAX_ROWS])
     starred = [f"{label} *" if heavy else label for label, heavy in shown["heavy_tailed"].items()]
     yield shown[columns].set_axis(starred).rename_axis(title)
     if shown["heavy_tailed"].any():

@@ -1,6 +1,6 @@
 """The posterior that guides are held against."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ class Reference(Displayed):
     method: str
     coords: dict[str, Any]
     dims: dict[str, list[str]]
-    _posterior: Any = field(default=None)
+    _method_title: str
+    _posterior: Any
 
     @property
     def reliable(self) -> bool:

@@ -14,6 +14,20 @@ from .reference import Reference
 from .verdicts import Finding, Tolerances, Verdict
 
 CAUSES = ("optimization", "factorization", "modes", "symmetry", "shape")
+_BY_QUANTILES = {
+    "sd_ratio": "width_ratio",
+    "log_sd_ratio_se": "log_width_ratio_se",
+    "mean_shift": "median_shift",
+    "mean_shift_se": "median_shift_se",
+}
+
+
+def as_judged(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with quantiles in place of moments, where the tails are too heavy for those."""
+    heavy, pairs = rows["heavy_tailed"], _BY_QUANTILES.items()
+    return rows.assign(
+        **{name: rows[name].mask(heavy, rows[by]) for name, by in pairs if by in rows}
+    )
 
 
 @dataclass(frozen=True)
@@ -103,7 +117,7 @@ class Report(Displayed):
     _samples: dict[str, dict[str, np.ndarray]]
     _coords: dict[str, Any]
     _dims: dict[str, list[str]]
-    _subject: Any = None  # what `repair` needs
+    _origin: Any = None  # what `repair` needs
 
     def __bool__(self) -> bool:
         return bool(self.verdict)
@@ -119,9 +133,7 @@ class Report(Displayed):
     @property
     def judged(self) -> pd.DataFrame:
         """Each row's `sd_ratio` and `mean_shift` as judged: by quantiles if it is heavy-tailed."""
-        rows, heavy = self.variance, self.variance["heavy_tailed"]
-        robust = {"sd_ratio": "width_ratio", "mean_shift": "median_shift"}
-        return pd.DataFrame({name: rows[name].mask(heavy, rows[by]) for name, by in robust.items()})
+        return as_judged(self.variance)[["sd_ratio", "mean_shift"]]
 
     @cached_property
     def draws(self) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""The only readers of NumPyro traces and private names."""

@@ -1,0 +1,52 @@
+"""The checks on a guide. Each is there because some bad guide passes the others."""
+
+from collections.abc import Iterator
+
+from ..results.verdicts import Verdict
+from .base import Check, Context, Fault, Judgement, Measurement
+from .between_modes import BETWEEN_MODES
+from .empty_space import EMPTY_SPACE
+from .joint_sd_ratio import CLOSER_SD_RATIO, JOINT_SD_RATIO
+from .joint_shape import JOINT_SHAPE
+from .joint_shift import CLOSER_SHIFT, JOINT_SHIFT
+from .kl import KL
+from .missed_mass import MISSED_MASS
+from .pairing import Pairing
+from .rows import ROW_CHECKS
+from .support import OUTSIDE_SUPPORT, OVERFLOW
+
+# A later round costs model evaluations and can only turn a pass into a failure, so it runs only
+# while nothing has failed. A check's measurement takes the place of an earlier one of its name.
+ROUNDS: tuple[tuple[Check, ...], ...] = (
+    (
+        *ROW_CHECKS,
+        OUTSIDE_SUPPORT,
+        OVERFLOW,
+        BETWEEN_MODES,
+        MISSED_MASS,
+        JOINT_SD_RATIO,
+        JOINT_SHIFT,
+    ),
+    (EMPTY_SPACE,),
+    (CLOSER_SD_RATIO, CLOSER_SHIFT, JOINT_SHAPE),
+    (KL,),
+)
+
+
+def judge(pair: Pairing) -> Judgement:
+    found: dict[str, tuple[Check, Measurement]] = {}
+    for checks in ROUNDS:
+        for check in checks:
+            if (measurement := check.measure(pair)) is not None:
+                found[check.name] = check, measurement
+        judgement = Judgement(found.values())
+        if judgement.verdict is Verdict.UNRELIABLE:
+            break
+    return judgement
+
+
+def faults(context: Context) -> Iterator[Fault]:
+    for name, check in context.judgement.checks.items():
+        measurement = context.judgement[name]
+        if check.explains_a_pass or measurement.failed.any():
+            yield from check.explain(measurement, context)

@@ -1,0 +1,153 @@
+"""A guide's draws beside the posterior's, with all that several checks need worked out once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ..gaussian.contrasts import mean_field_theory
+from ..guides.sampler import GuideDraws
+from ..model.quantities import Quantities
+from ..montecarlo import Design
+from ..reference.posterior import Posterior
+from ..results.verdicts import Tolerances
+from .marginals import compare_sites, guide_columns_only
+from .parts import Part, by_mode
+from .sides import Side
+
+Result = TypeVar("Result")
+_MIN_USABLE_DRAWS = 200
+_MODE_CONTRAST = 0.2  # posterior sds by which modes must differ in a row to matter to it
+
+
+class Pairing:
+    """What a check is given. A mixture's components are in the guide's order on both sides.
+
+    Attributes
+    ----------
+    guide, reference
+        Unconstrained draws; of the guide, only those that lie in some mode.
+    rows, modes
+        As in `Report.variance` and `Report.modes`, with no verdicts yet.
+    chosen
+        The coordinates that are judged; none if the guide has too few usable draws.
+    doubted, excused
+        Whether the reference may be wrong, and the rows that have no meaning.
+    """
+
+    def __init__(
+        self,
+        draws: GuideDraws,
+        posterior: Posterior,
+        quantities: Quantities,
+        tolerances: Tolerances,
+        rng: np.random.Generator,
+    ) -> None:
+        self.posterior, self.quantities, self.tolerances = posterior, quantities, tolerances
+        self.rng, self.log_weights = rng, draws.log_weights(posterior.density)
+        self._done: dict[Callable, Any] = {}
+        # SVI leaves placeholders at any value, which must not decide a draw's mode.
+        inert = posterior.density.model.inert
+        self.draws = draws = replace(draws, z=draws.z * ~inert) if inert.any() else draws
+        labels, (z, values), (reference_z, reference_values) = _in_guide_labelling(draws, posterior)
+        guide, self.usable = Side(z, Design(True, labels)), labels >= 0
+        self.guide = guide if self.usable.all() else guide.subset(self.usable)
+        self.reference = Side(reference_z, posterior.design)
+        self.values = {"guide": quantities(values), "reference": quantities(reference_values)}
+        ours, theirs = self.values.values()
+        rows = compare_sites(ours, theirs, guide.design, posterior.design, quantities.labels)
+        self.rows = guide_columns_only(rows, posterior.method.unknown_rows(posterior, quantities))
+        self.modes = with_guide_mass(posterior.mode_table(), labels)
+        self.doubted = bool(posterior.problems)
+        self.excused = posterior.labels_switch and _depend_on_labels(posterior, quantities)
+        is_enough = len(self.guide.z) >= _MIN_USABLE_DRAWS
+        self.chosen = quantities.coordinates() if is_enough else np.zeros(0, int)
+        if posterior.solved is not None:
+            self.chosen = np.intersect1d(self.chosen, posterior.solved)
+        if len(self.chosen):
+            self.rows = self.rows.join(self._mean_field_columns())
+
+    def once(self, work: Callable[["Pairing"], Result]) -> Result:
+        """For what two checks, or two looks of one check, have in common."""
+        if work not in self._done:
+            self._done[work] = work(self)
+        return self._done[work]
+
+    @property
+    def jointly_doubted(self) -> bool:
+        """A check across rows cannot leave out those that have no meaning."""
+        return self.doubted or bool(np.any(self.excused))
+
+    @property
+    def modes_matter(self) -> bool:
+        return not self.quantities.restricted or self.rows["mode_contrast"].max() > _MODE_CONTRAST
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the question is about every coordinate, and they can be compared."""
+        has_inert = self.posterior.density.model.inert.any()
+        return bool(len(self.chosen)) and not (self.quantities.restricted or has_inert)
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        return self.quantities.coordinate_labels()
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The two sides on the chosen coordinates: whole, and then within each heavy mode."""
+        score, sides = cache(self.draws.make_score), by_mode(self.guide, self.reference)
+        return [
+            Part(self.posterior, mode, whole, self.chosen, self.names[self.chosen], score)
+            for mode, whole in (sides.items() if len(self.chosen) else ())
+        ]
+
+    def _mean_field_columns(self) -> pd.DataFrame:
+        """What a factorised Gaussian would lose in the mode where the guide is, and to whom."""
+        theory = mean_field_theory(self.reference.in_mode(int(self.modes["guide_mass"].argmax())).z)
+        if theory is None or len(self.names) < 2:
+            return pd.DataFrame()
+        ratio, partner, correlation = theory
+        columns = {"mean_field_sd_ratio": ratio, "correlated_with": self.names[partner]}
+        table = pd.DataFrame({**columns, "correlation": correlation}, index=self.names)
+        elementwise = self.posterior.density.model.by_coordinate("is_elementwise")
+        return table[elementwise & ~table.index.duplicated(keep=False)]
+
+
+def with_guide_mass(modes: pd.DataFrame, guide_labels: np.ndarray) -> pd.DataFrame:
+    """Among the draws that lie in some mode: leaving the support is a fault of its own."""
+    counts = np.bincount(guide_labels[guide_labels >= 0], minlength=len(modes))
+    size = max(int(counts.sum()), 1)
+    guide_mass = counts / size
+    return modes.assign(
+        guide_mass=guide_mass,
+        guide_mass_se=np.sqrt(guide_mass * (1 - guide_mass) / size),
+        captured=guide_mass >= modes["posterior_mass"] / 2,
+    )
+
+
+def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.ndarray, tuple, tuple]:
+    """The guide's modes; then (z, values) of both sides, with components in the guide's order."""
+    labels, aligned, orders = posterior.assign(draws.z)
+    if (symmetry := posterior.symmetry) is None:
+        return labels, (draws.z, draws.values), (posterior.z, posterior.values)
+    distinct, counts = np.unique(orders, axis=0, return_counts=True)
+    back = np.argsort(distinct[counts.argmax()])
+
+    def restored(z: np.ndarray, values: dict) -> tuple[np.ndarray, dict]:
+        backs = np.tile(back, (len(z), 1))
+        return symmetry.apply(z, backs), symmetry.relabel(values, backs)
+
+    guide = restored(aligned, symmetry.relabel(draws.values, orders))
+    labels = np.where(np.isfinite(guide[0]).all(axis=1), labels, -1)
+    return labels, guide, restored(posterior.z, posterior.values)
+
+
+def _depend_on_labels(posterior: Posterior, quantities: Quantities) -> np.ndarray:
+    symmetry = posterior.symmetry
+    assert symmetry is not None
+    latents = {name: value[:8] for name, value in posterior.values.items()}
+    cycle = np.tile(np.roll(np.arange(symmetry.num_components), 1), (8, 1))
+    return quantities.differ(latents, symmetry.relabel(latents, cycle))

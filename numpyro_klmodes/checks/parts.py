@@ -1,0 +1,99 @@
+"""What the joint checks work on: both sides' judged coordinates, whole or within one mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ..gaussian import Gaussian
+from ..gaussian.contrasts import normalised
+from ..gaussian.moments import moments_of, shows_covariance, spread, tamed
+from ..guides.sampler import Score
+from ..reference.posterior import Posterior
+from .mismatch import Mismatch
+from .sides import Side
+
+FEW_DIMENSIONS = 10  # up to which draws find the worst direction with no help from gradients
+_MIN_DRAWS_IN_MODE = 400
+_NOTABLE_MASS = 0.1
+
+
+def by_mode(guide: Side, reference: Side) -> dict[int | None, tuple[Side, Side]]:
+    """Both sides whole, under None, and within each heavy mode that both cover."""
+    pairs: dict[int | None, tuple[Side, Side]] = {None: (guide, reference)}
+    shares = reference.shares
+    for heavy in np.flatnonzero(shares >= _NOTABLE_MASS).tolist() if len(shares) > 1 else ():
+        pair = guide.in_mode(heavy), reference.in_mode(heavy)
+        if min(len(side.z) for side in pair) >= _MIN_DRAWS_IN_MODE:
+            pairs[heavy] = pair
+    return pairs
+
+
+@dataclass(eq=False)
+class Part:
+    posterior: Posterior
+    mode: int | None
+    whole: tuple[Side, Side]  # with the coordinates that are not judged
+    chosen: np.ndarray
+    names: np.ndarray  # of those
+    make_score: Callable[[], Score | None]
+
+    def __post_init__(self) -> None:
+        self.guide, self.reference = (side.columns(self.chosen) for side in self.whole)
+        self.place = "" if self.mode is None else f" in mode {self.mode}"
+        self.unit = spread(self.reference.z)
+
+    @cached_property
+    def frame(self) -> Gaussian:
+        """The reference's covariance, from the first half of its draws if they suffice."""
+        return self._frame(self.reference, self.chosen)
+
+    def _frame(self, reference: Side, chosen: np.ndarray) -> Gaussian:
+        if draws_suffice(reference):
+            frame = moments_of(tamed(reference.halves()[0].z))
+            if np.isfinite(frame.log_det):  # as it is not, if the chains are stuck
+                return frame
+        return self.posterior.modes[self.mode or 0].frame.marginal(chosen)
+
+    def mismatch_with(self, score: Score | None) -> Mismatch:
+        (guide, reference), density = self.whole, self.posterior.density
+        is_all = len(self.chosen) == density.dim
+        frame = self.frame if is_all else self._frame(reference, np.arange(density.dim))
+        return Mismatch(density, frame, guide.z, score)
+
+    @cached_property
+    def mismatch(self) -> Mismatch:
+        """With the guide's own gradient, which may take a compilation."""
+        return self.mismatch_with(self.make_score())
+
+    def loadings(self, directions: np.ndarray) -> list[pd.Series]:
+        """Rows of weights, as weights on standardised coordinates."""
+        return [pd.Series(row, self.names) for row in normalised(directions * self.unit)]
+
+    def describe(self, loadings: pd.Series) -> str:
+        main = notable(loadings, 0.25)
+        if len(main) == 1:
+            return f"unconstrained {main.index[0]}{self.place}"
+        terms = [f"{weight:+.2f} {name}" for name, weight in main.head(3).items()]
+        return listed(terms, len(main), " ").lstrip("+") + self.place
+
+
+def draws_suffice(reference: Side) -> bool:
+    return shows_covariance(len(reference.z) / 2, reference.z.shape[1])
+
+
+def largest_first(loadings: pd.Series) -> pd.Series:
+    ordered = loadings.iloc[np.argsort(-loadings.abs().to_numpy())]
+    return ordered * np.sign(ordered.iloc[0])
+
+
+def notable(loadings: pd.Series, share: float) -> pd.Series:
+    ordered = largest_first(loadings)
+    return ordered.iloc[: max(np.count_nonzero(ordered.abs() > share * ordered.iloc[0]), 1)]
+
+
+def listed(terms: list[str], count: int, separator: str) -> str:
+    more = f" and {count - len(terms):,} more" if count > len(terms) else ""
+    return separator.join(terms) + more

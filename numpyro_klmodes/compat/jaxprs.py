@@ -1,0 +1,126 @@
+"""What a traced function costs, what it reads, and whether it sums over mixture components."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+
+_ASSUMED_WHILE_TRIPS = 10
+_WORK_PER_OPERATION, _WORK_PER_CALLBACK = 10, 30_000
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A clock-free size for one call, so that budgets do not depend on the machine's load."""
+
+    work: int  # array elements touched
+    peak: int  # elements in the largest intermediate
+    may_not_halt: bool  # an adaptive solver can run for ever on absurd inputs
+
+
+def _equations(jaxpr: Any, repeats: int = 1, branches: bool = True) -> Iterator[tuple[Any, int]]:
+    """Every equation at any depth, with the number of times it runs."""
+    for equation in jaxpr.eqns:
+        yield equation, repeats
+        trips = {"scan": equation.params.get("length"), "while": _ASSUMED_WHILE_TRIPS}
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner, "eqns") and (branches or equation.primitive.name != "cond"):
+                times = repeats * (trips.get(equation.primitive.name) or 1)
+                yield from _equations(inner, times, branches)
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def is_needed(equation: Any, live: set) -> bool:
+    """A write to a mutable array has no output that leads to the later read."""
+    return not live.isdisjoint(equation.outvars) or any(is_ref(v.aval) for v in equation.invars)
+
+
+def live_variables(jaxpr: Any, outputs: Sequence | None = None) -> set:
+    """Those that the outputs depend on. Most traces of a model leave its likelihood unused."""
+    outputs = jaxpr.outvars if outputs is None else outputs
+    live = {var for var in outputs if not isinstance(var, Literal)}
+    for equation in reversed(jaxpr.eqns):
+        if is_needed(equation, live):
+            live.update(var for var in equation.invars if not isinstance(var, Literal))
+    return live
+
+
+def inputs_read(jaxpr: Any, outputs: slice, examples: tuple) -> Any:
+    """For each leaf of `examples`, whether it reaches the outputs. This sees inside loops."""
+    wanted = np.zeros(len(jaxpr.out_avals), bool)
+    wanted[outputs] = True
+    structure = jax.tree.structure(examples)
+    return jax.tree.unflatten(structure, dce_jaxpr(jaxpr.jaxpr, wanted.tolist())[1])
+
+
+def _calls_back(equation: Any) -> bool:
+    return equation.primitive.name in ("pure_callback", "io_callback")
+
+
+def resists_batching(jaxpr: Any) -> bool:
+    """Callbacks and mutable arrays fail under `vmap`, or fail a whole batch for one row."""
+    return any(
+        _calls_back(equation) or any(is_ref(var.aval) for var in equation.invars)
+        for equation, _ in _equations(jaxpr)
+    )
+
+
+def _input_dependent(jaxpr: Any) -> Any:
+    """Without the work on data alone, which a batch does once, or work that nothing uses."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    varying, live, equations = set(map(id, jaxpr.invars)), live_variables(jaxpr), []
+    for equation in jaxpr.eqns:
+        if is_needed(equation, live) and not varying.isdisjoint(map(id, equation.invars)):
+            written = [var for var in equation.invars if is_ref(var.aval)]
+            varying.update(map(id, [*equation.outvars, *written]))
+            equations.append(equation)
+    return SimpleNamespace(eqns=equations)
+
+
+def _largest(variables: Any) -> int:
+    return max((math.prod(getattr(v.aval, "shape", ())) for v in variables), default=1)
+
+
+def cost_of(jaxpr: Any) -> Cost:
+    work, peak, names = 1, 1, set()
+    for equation, repeats in _equations(_input_dependent(jaxpr)):
+        size = _largest(equation.outvars)
+        touched = _largest(equation.invars) if equation.primitive.name == "dot_general" else size
+        work += repeats * (max(touched, size) + _WORK_PER_OPERATION)
+        peak = max(peak, size * (1 if repeats == 1 else 2))
+        names.add(equation.primitive.name)
+    always = _equations(_input_dependent(jaxpr), branches=False)  # not a solver's error handler
+    work += _WORK_PER_CALLBACK * sum(n for e, n in always if _calls_back(e))
+    return Cost(work, peak, "while" in names)
+
+
+def component_counts(jaxpr: Any) -> set[int]:
+    """Sizes of the axes that a log-sum-exp removes once per observation.
+
+    Mixture distributions, enumerated labels and hand-written mixtures all come down to this.
+    """
+    counts = set()
+    for equation, repeats in _equations(jaxpr):
+        if equation.primitive.name == "reduce_max":
+            count = _largest(equation.invars) // max(_largest(equation.outvars), 1)
+        elif equation.params.get("name") == "logaddexp":
+            count = 2
+        else:
+            continue
+        if 1 < count < repeats * _largest(equation.outvars):
+            counts.add(count)
+    return counts
+
+
+def is_periodic(jaxpr: Any) -> bool:
+    """Whether it has a periodic function at all."""
+    return any(e.primitive.name in ("rem", "sin", "cos") for e, _ in _equations(jaxpr))

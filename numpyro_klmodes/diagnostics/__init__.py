@@ -1,1 +1,0 @@
-"""NumPy functions from draws to numbers and findings."""

@@ -1,0 +1,134 @@
+"""How much work each step may do, and how large things may get.
+
+No budget reads a clock, so the same key gives the same result under any load. They count work: the
+array elements that a gradient of the model touches. 1e9 of it takes about a second.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+# Sizes
+MAX_LATENTS = 500_000
+MAX_NUTS_LATENTS = 10_000
+DENSE_LIMIT = 500  # dimensions, above which nothing builds a square matrix
+MAX_RANK = 32  # of the correlations that are kept above that
+MAX_COMPUTED_ROWS = 10_000  # of deterministic and derived values together
+MAX_STARTS = 1024  # of one fit
+BLOCK_ROWS = 128  # rows handled at once, which bounds the temporaries
+
+# Precision
+NUM_CHAINS = 4
+TARGET_ESS = 4000  # puts an sd within about 1%
+RELIABLE_ESS = 1000
+MAX_DRAWS = 100_000
+MAX_ROUNDS = 4  # of an audit; each triples the reference's ESS
+MAX_SVI_STEPS = 30_000
+
+# Work per gradient from which a model counts as costly: it goes to the accelerators, and its fits
+# use minibatches and stand-ins.
+COSTLY = 10**6
+
+_ANY = 10**9
+
+
+class Costed(Protocol):
+    """A density, as far as budgets go."""
+
+    dim: int
+    work: float  # of one gradient
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A count that falls as the model's cost rises: as many as fit into `work`, within bounds."""
+
+    work: float
+    least: "int | Allowance"  # which may itself give way for the costliest models
+    most: int = _ANY
+    elements: int | None = None  # bounds the count times the dimension, for memory
+
+    def __call__(self, density: Costed, each: float = 1) -> int:
+        """`each` is the number of gradients that one item costs."""
+        least = self.least if isinstance(self.least, int) else self.least(density)
+        most = min(self.most, self.elements // density.dim if self.elements else _ANY)
+        return int(min(max(self.work / each / density.work, least), most))
+
+
+PLAIN_DRAWS = Allowance(float("inf"), 64, 20_000, 2**24)  # that need no evaluation of the model
+
+# The mode search
+PRIOR_DRAWS = Allowance(3e7, 256, 4096, 2**21)  # the pool that starts come from
+STARTS = Allowance(3e7, Allowance(1e8, 16, 64), 1024)  # from which the first climb's is chosen
+CLIMBS = Allowance(4e6, Allowance(1e8, 2, 6), 20)  # in a round, from each kind of start
+SCREENED = Allowance(4e8, Allowance(1e9, 32, 256), 2**17, 2**21)  # points in a round
+VALLEY_DRAWS = Allowance(1e6, 1, 4096)  # for the ELBO on the way between two candidates
+PROBES = Allowance(3e7, 64, 2048)  # for a sign of trouble: a recurring mode, a missed direction
+WALL_PROBES = Allowance(3e8, 32, 512, 2**21)  # steps from the draws, in search of NaN
+WALL_ORIGINS = Allowance(1e8, 8, 64)  # draws beyond a wall that are traced back to it
+
+# Gaussian fits
+ROUGH_DRAWS = Allowance(3e5, 8, 256)  # enough to find a basin
+FINE_DRAWS = Allowance(2e7, 64, 4096)  # enough to pin its optimum down
+ELBO_DRAWS = Allowance(4e6, 64, 1024)  # enough for the ELBO there, which is flat
+EVALUATIONS = Allowance(3e8, 5, 25)  # of all the draws, in a round
+FIRST_EVALUATIONS = Allowance(3e8, 3, 100)  # on a few draws, from a start that may be far off
+BASIN_ROUNDS = Allowance(3e6, 8, 40)
+HESSIAN_PRODUCTS = Allowance(2e7, 24, 128)  # to find low-rank axes
+BATCH_DRAWS = Allowance(1e7, 32, 1024, 2**20)  # in each batch behind a reported ELBO
+BATCHES = Allowance(2e10, 3, 12)  # whose spread is its error
+
+# NUTS
+GRADIENTS = Allowance(1e11, 600_000, 4_000_000)
+GRADIENTS_PER_CALL = Allowance(3e8, 8, 100_000)  # short enough for Ctrl-C to get through
+KEPT_DRAWS = 10**8  # times dimensions
+BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)
+
+# The local reference
+CONFIRMING_DRAWS = Allowance(3e9, 400, 20_000)
+RESPONSES = Allowance(1e7, 8, 64)  # coordinates solved for above the dense limit
+RESPONSE_DRAWS = Allowance(1e9, Allowance(1e8, 4, 8), 256)
+RESPONSE_ROUNDS = Allowance(2e8, 2, 20)
+CONDITIONAL_DRAWS = Allowance(1e7, 8, 256)
+
+# Checks
+WEIGHTED_DRAWS = Allowance(1e9, Allowance(2e10, 200, 1000))  # for the ELBO, k̂ and support
+SLOPE_DRAWS = Allowance(5e8, 64, 1024, 2**23)  # at which the two gradients are compared
+STEEP_DRAWS = Allowance(3e8, 96, 384)  # at which the posterior's steepest directions are sought
+CURVATURE_STEPS = Allowance(2e7, 10, 100)  # of the search for the worst sd ratio
+VOID_DRAWS = Allowance(5e8, 200, 2000)
+
+# SVI and the other divergences
+START_POOL = Allowance(3e7, 1)  # screened for a fit's starts
+PARTICLES = Allowance(5e3, 1, 8)
+BASIN_STEPS = Allowance(1e9, 200, 1000)  # of SVI, before the Gaussian optimiser takes over
+RETRAINING_STEPS = Allowance(2e9, 1000, 6000)
+PATIENCE = Allowance(3e4, 4, 12)  # windows of standing still, before the step size falls
+SETTLING_KEYS = Allowance(1e9 / 60, 16, 512)
+SETTLING_EVALUATIONS = Allowance(1e9, 15, 60)
+SETTLING_PRODUCTS = Allowance(1e9, 50, 1600)  # for the curvature of the loss
+FORWARD_ESS = Allowance(6e8, TARGET_ESS, 60_000)  # a forward fit is as good as its moments
+PROPAGATION_DRAWS = Allowance(3e8, 4096, 16_384)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a reference should reach, and may spend on it."""
+
+    ess: float = TARGET_ESS
+    draws: int = MAX_DRAWS
+    gradients: int = 0  # or, if none are given, as many as the model's cost allows
+    cautious_ess: float = 0  # the target once a sampler has met signs of a funnel
+
+    @classmethod
+    def for_audit(cls, dim: int) -> "Budget":
+        """A large model starts with fewer draws; the audit asks for more if it is undecided."""
+        return cls(RELIABLE_ESS, cautious_ess=TARGET_ESS) if dim > 100 else cls()
+
+    def on(self, density: Costed) -> "Budget":
+        draws = min(self.draws, KEPT_DRAWS // density.dim)
+        return replace(self, draws=draws, gradients=self.gradients or GRADIENTS(density))
+
+    def guide_draws(self, reference_draws: int) -> int:
+        """So many that the reference's error is the larger."""
+        count = max(reference_draws, min(int(2.5 * self.ess), self.draws))
+        return count // NUM_CHAINS * NUM_CHAINS

@@ -1,0 +1,132 @@
+"""A `Report` and a `Reference`, without the numbers that the reference cannot stand behind."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..checks.base import Judgement
+from ..checks.joint_sd_ratio import worst_direction
+from ..checks.marginals import guide_columns_only
+from ..checks.missed_mass import captured_mode, missed_mass
+from ..checks.pairing import Pairing
+from ..checks.rows import with_verdicts
+from ..effort import NUM_CHAINS, RELIABLE_ESS
+from ..guides.fitted import FittedGuide
+from ..model.job import Job
+from ..model.quantities import Quantities
+from ..montecarlo import khat_limit
+from ..reference.posterior import Posterior
+from ..reference.problems import IMPROPER, Problem
+from ..results.reference import Reference
+from ..results.report import Report
+from ..results.verdicts import Finding, Verdict
+from .findings import findings_of
+from .kl import divergence_of
+from .set_up import find_mix_up, lost_bounds
+
+
+def as_report(
+    job: Job,
+    guide: FittedGuide,
+    pair: Pairing,
+    judgement: Judgement,
+    reference: Reference,
+    origin: Any,
+) -> Report:
+    posterior, labels, lost = pair.posterior, pair.quantities.labels, lost_bounds(guide.sampler)
+    divergence, missed = divergence_of(job, guide, pair, judgement), missed_mass(pair.modes)
+    mix_up = find_mix_up(guide.sampler, pair.draws, judgement, divergence.kl, lost)
+    rows = with_verdicts(pair.rows, judgement)
+    report = Report(
+        # With a lost bound, these are not the draws of the guide that SVI fitted.
+        verdict=Verdict.INCONCLUSIVE if judgement.verdict and lost else judgement.verdict,
+        findings=tuple(findings_of(guide, pair, judgement, divergence, mix_up)),
+        checks=judgement.table(),
+        variance=_with_estimates(rows, posterior) if posterior.method.is_approximate else rows,
+        modes=pair.modes,
+        captured_mode=captured_mode(pair.modes),
+        missed_mass=missed.value,
+        missed_mass_se=missed.se,
+        worst_direction=worst_direction(judgement),
+        elbo=divergence.elbo.value,
+        elbo_se=divergence.elbo.se,
+        khat=divergence.khat,
+        khat_limit=khat_limit(len(pair.log_weights)),
+        kl=divergence.kl,
+        unavailable=divergence.unavailable,
+        reference=reference,
+        tolerances=pair.tolerances,
+        guide_name=guide.name,
+        up_to_relabelling=posterior.copies > 1,
+        _samples={
+            "guide": _by_chain(pair.values["guide"], independent=True),
+            "reference": _by_chain(pair.values["reference"], posterior.design.independent),
+        },
+        _coords=labels.coords,
+        _dims=labels.dims,
+        _origin=origin,
+    )
+    return _without_posterior(report, posterior.fatal) if posterior.fatal else report
+
+
+def _with_estimates(rows: pd.DataFrame, posterior: Posterior) -> pd.DataFrame:
+    """An approximation's numbers get their own columns, and the posterior's only if confirmed."""
+    estimates = {f"local_{name}": rows[f"posterior_{name}"] for name in ("mean", "sd")}
+    rows = guide_columns_only(rows, posterior.is_unconfirmed)
+    return rows.assign(**estimates, confirmed=rows["posterior_mean"].notna())
+
+
+def _without_posterior(report: Report, problem: Problem) -> Report:
+    """No guide matches an improper posterior, and any can pile up against the same failure."""
+    message, inconclusive = str(problem), str(Verdict.INCONCLUSIVE)
+    return replace(
+        report,
+        verdict=Verdict.UNRELIABLE if problem.code == IMPROPER.code else Verdict.INCONCLUSIVE,
+        findings=(
+            Finding(problem.code, f"{message[0].upper()}{message[1:]}."),
+            Finding("reference_unreliable", "Such a posterior has no moments to compare."),
+        ),
+        variance=guide_columns_only(report.variance).assign(verdict=inconclusive),
+        checks=report.checks.assign(value=np.nan, se=np.nan, verdict=inconclusive),
+    )
+
+
+def _by_chain(sites: Mapping[str, np.ndarray], independent: bool) -> dict[str, np.ndarray]:
+    """Independent draws are one chain, so that nobody is offered an r̂ for them."""
+    chains = 1 if independent else NUM_CHAINS
+    return {n: v.reshape(chains, len(v) // chains, *v.shape[1:]) for n, v in sites.items()}
+
+
+def as_reference(
+    posterior: Posterior, quantities: Quantities, computed: Mapping[str, np.ndarray]
+) -> Reference:
+    """`computed` is what `quantities` gives for the posterior's draws."""
+    left_out = {*quantities.sampled, *quantities.derived_names}
+    samples = {**posterior.values, **{n: v for n, v in computed.items() if n not in left_out}}
+
+    def draws_in(mode: int) -> dict[str, np.ndarray]:
+        if (members := posterior.labels == mode).all():
+            return samples
+        if members.sum() >= RELIABLE_ESS:
+            return {name: value[members] for name, value in samples.items()}
+        values = posterior.density.constrain(posterior.modes[mode].z)
+        return {**values, **quantities(values)}
+
+    by_mode = list(map(draws_in, range(len(posterior.modes))))
+    return Reference(
+        _by_chain(samples, posterior.design.independent),
+        posterior.mode_table(),
+        {name: np.array([draws[name].mean(axis=0) for draws in by_mode]) for name in samples},
+        *posterior.log_evidence,
+        problems=tuple(map(str, posterior.problems)),
+        ess=posterior.ess,
+        num_starts=posterior.num_starts,
+        method=posterior.method.name,
+        coords=quantities.labels.coords,
+        dims=quantities.labels.dims,
+        _method_title=posterior.method.title,
+        _posterior=posterior,
+    )

@@ -1,1 +1,0 @@
-"""Numerical tools that know nothing about models or guides."""

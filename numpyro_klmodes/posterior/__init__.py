@@ -1,1 +1,0 @@
-"""What is true: the modes of a posterior, their masses and draws from them."""

@@ -1,0 +1,126 @@
+"""A reference without MCMC: linear response in each mode, checked by importance sampling."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import effort
+from ...effort import NUM_CHAINS, Budget
+from ...gaussian.fit import same_optimum
+from ...gaussian.noise import matched_noise
+from ...gaussian.response import Response, respond, solvable
+from ...model.density import Density
+from ...model.job import Job
+from ...model.quantities import Quantities
+from ..masses import NOTABLE_SHARE, Masses
+from ..modes import Modes, find_modes
+from ..partition import Partition, Shape
+from ..posterior import Mode, Posterior, ReferenceMethod, Request, pool
+from ..problems import Problem
+from .confirmation import AGREEMENT, Confirmation, confirm
+
+NO_OPTIMUM = Problem("no_optimum", "linear response found no proper optimum")
+
+
+class _Optimum(NamedTuple):
+    response: Response
+    shape: Shape
+    problem: Problem | None
+
+
+class Local(ReferenceMethod):
+    """Its `Posterior.state` holds the reweightings that confirmed the modes."""
+
+    name, title, is_approximate = "local", "local (no MCMC)", True
+    doubt = (
+        "The local estimates are unconfirmed: {problems}. They share a guide's blind spots, so "
+        "only reference='nuts' can vouch for this one."
+    )
+
+    def prepare(self, density: Density) -> None:
+        density.start_compiling("gradient", "prior", "point", "density")
+
+    def estimate(self, job: Job, request: Request) -> Posterior:
+        density, found = job.density, find_modes(job, request.hints, use_nuts=False)
+        wanted = np.arange(density.dim) if request.wanted is None else request.wanted
+        solved = solvable(density, [site.span for site in density.model.latents.values()], wanted)
+        optima = _optima(job, found, solved)
+        partition = replace(found.partition, shapes=tuple(each.shape for each in optima))
+        checks = [
+            Confirmation(each.shape.log_mass)
+            if found.is_improper
+            else confirm(job, each.response, partition, index, solved)
+            for index, each in enumerate(optima)
+        ]
+        masses = Masses(*np.array([(check.log_mass, check.log_mass_se) for check in checks]).T)
+        pairs, size = zip(partition.shapes, masses.log_z, strict=True), effort.PLAIN_DRAWS(density)
+        partition = replace(partition, shapes=tuple(replace(s, log_mass=m) for s, m in pairs))
+        modes = [
+            _draw(job, each.response, partition, index, int(share * size), solved)
+            for index, (each, share) in enumerate(zip(optima, masses.shares, strict=True))
+        ]
+        notable = np.flatnonzero(masses.shares > NOTABLE_SHARE)
+        doubts = filter(None, (optima[i].problem or checks[i].problem for i in notable))
+        is_whole = len(solved) == density.dim or all(checks[i].is_whole for i in notable)
+        posterior = pool(
+            job,
+            self,
+            modes,
+            masses,
+            independent=True,
+            budget=Budget(draws=size),
+            symmetry=partition.symmetry,
+            num_starts=found.num_starts,
+            solved=None if is_whole else solved,
+            state=(),
+        ).with_problems(found.problems or {str(doubt): doubt for doubt in doubts}.values())
+        if posterior.problems:
+            return posterior
+        coordinates, gaussian = optima[masses.shares.argmax()].response
+        is_gaussian = len(posterior.modes) == 1 and coordinates is gaussian
+        reweightings = tuple(checks[i].reweighting for i in notable)
+        return replace(posterior, gaussian=gaussian if is_gaussian else None, state=reweightings)
+
+    def unknown_rows(self, posterior: Posterior, quantities: Quantities) -> np.ndarray | bool:
+        """Those that move with an unsolved coordinate, and computed ones that reweighting moves."""
+        unknown: np.ndarray | bool = False
+        if (solved := posterior.solved) is not None:
+            z, held = posterior.z[:4], posterior.z[4:8].copy()
+            held[:, solved] = z[:, solved]
+            unknown = quantities.differ(*map(posterior.density.constrain, (z, held)))
+        for reweighting in posterior.state:
+            gaps = (
+                np.zeros(value[0].size) if name in reweighting.values else reweighting.gaps(value)
+                for name, value in quantities(reweighting.values).items()
+            )
+            unknown = unknown | (np.concatenate(list(gaps)) > AGREEMENT)
+        return unknown
+
+
+def _optima(job: Job, found: Modes, solved: np.ndarray) -> list[_Optimum]:
+    """Heaviest first, without candidates that turn out to lead to an earlier one's optimum."""
+    shapes, optima = sorted(found.partition.shapes, key=lambda s: -s.log_mass), list[_Optimum]()
+    solve = partial(respond, job.density, job.rng, solved=solved)
+    with job.progress("Linear response", "modes", len(shapes)) as bar:
+        for shape in shapes:
+            start = Response(shape.gaussian, shape.gaussian)
+            response = None if found.is_improper else solve(shape.gaussian)
+            shape = replace(shape, gaussian=(response or start).gaussian)
+            if not any(same_optimum(shape.gaussian, other.shape.gaussian) for other in optima):
+                optima.append(_Optimum(response or start, shape, None if response else NO_OPTIMUM))
+            bar.update()
+    return optima
+
+
+def _draw(
+    job: Job, response: Response, partition: Partition, mode: int, count: int, solved: np.ndarray
+) -> Mode:
+    count, dim = -(-(count + 64) // (2 * NUM_CHAINS)) * 2 * NUM_CHAINS, job.density.dim
+    # Mirror images stay together, or what is found on half the draws would show in the rest.
+    pairs = np.stack(np.split(matched_noise(job.rng, count, dim, exact=solved), 2), axis=1)
+    z = response.coordinates.colour(job.rng.permutation(pairs).reshape(count, dim))
+    labels, z, _ = assignment = partition.assign(z)
+    z = z if np.all(labels == mode) else z[labels == mode]
+    return Mode(partition.shapes[mode], response.gaussian, z, assignment.switches / count)

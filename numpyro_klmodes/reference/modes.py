@@ -1,0 +1,126 @@
+"""From candidates to modes: those between which NUTS moves freely are one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..compat.step_size import StepSize
+from ..gaussian.moments import refit
+from ..model.job import Job
+from ..model.symmetry import Symmetry
+from .kernel import Kernel, feasible_draw, first_step_size, kernel_for
+from .partition import Partition, Shape
+from .problems import IMPROPER, SEARCH_UNFINISHED, Problem
+from .search import Candidate, Search
+
+_MAX_CANDIDATES = 400
+_MAX_ROUNDS = 40
+_FREE_FLOW = 0.1  # exits per draw; NUTS crosses a valley of about 1.5 nats this often
+_LAPS, _LAP_DRAWS = 8, 20
+
+
+@dataclass(frozen=True)
+class Modes:
+    partition: Partition
+    starts: tuple[np.ndarray | None, ...]  # draws that span each merged mode
+    num_starts: int
+    problems: tuple[Problem, ...]
+
+    @property
+    def is_improper(self) -> bool:
+        return any(problem.code == IMPROPER.code for problem in self.problems)
+
+
+def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) -> Modes:
+    """Search until rounds stop bringing new modes."""
+    with job.progress("Searching for modes", "rounds") as bar:
+        search = Search(job)
+        flows = Flows(job, search.symmetry)
+        groups: list[list[Candidate]] = []
+        last_news, finished = 0, False
+        for round_ in range(1, _MAX_ROUNDS + 1):
+            search.next_round(hints if round_ == 1 else ())
+            seen = {id(candidate) for group in groups for candidate in group}
+            candidates = [c for c in search.candidates if search.matters(c)]
+            groups = flows.groups(candidates) if use_nuts else [[c] for c in candidates]
+            if len(groups) > 1 and any(seen.isdisjoint(map(id, group)) for group in groups):
+                last_news = round_
+            patience = 2 if len(groups) == 1 else max(4, last_news // 2)
+            finished = round_ - last_news >= patience or bool(search.runaway_sites)
+            bar.set_postfix(modes=len(groups), refresh=False)
+            bar.update()
+            if finished or len(search.candidates) > _MAX_CANDIDATES:
+                break
+    shapes, starts = zip(*map(flows.merged, groups), strict=True)
+    problems = [] if finished else [SEARCH_UNFINISHED]
+    if search.runaway_sites:
+        problems = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))]
+    return Modes(Partition(shapes, search.symmetry), starts, search.num_starts, tuple(problems))
+
+
+class Flows:
+    """Short NUTS runs from each candidate, and the traffic they show between candidates."""
+
+    def __init__(self, job: Job, symmetry: Symmetry | None) -> None:
+        self._density, self._rng, self._symmetry = job.density, job.rng, symmetry
+        self._pilots: dict[int, np.ndarray] = {}  # by candidate: (lap, draw, coordinate)
+        self._visits: dict[int, np.ndarray] = {}  # by candidate: the draws assigned to it
+
+    def _pilot(self, nuts: Kernel, candidate: Candidate, rng: np.random.Generator) -> np.ndarray:
+        # Every lap starts afresh in the candidate, so a chain that leaves cannot stay away.
+        frame, step = candidate.gaussian, first_step_size(self._density.dim)
+        for _ in range(_LAPS):
+            z = feasible_draw(self._density, rng, frame)
+            step = nuts.run(rng, frame, z, step, 6, target_accept=0.8).step_size
+        step = StepSize.of(min(np.exp(step.log_average), 1.0))
+        starts = [feasible_draw(self._density, rng, frame) for _ in range(_LAPS)]
+        return np.array([nuts.run(rng, frame, z, step, _LAP_DRAWS).z for z in starts])
+
+    def groups(self, candidates: list[Candidate]) -> list[list[Candidate]]:
+        if len(candidates) == 1:
+            return [candidates]
+        new = [candidate for candidate in candidates if id(candidate) not in self._pilots]
+        nuts = kernel_for(self._density, candidates[0].gaussian)
+        pilots = nuts.side_by_side(partial(self._pilot, nuts), new, self._rng.spawn(len(new)))
+        self._pilots.update(zip(map(id, new), pilots, strict=True))
+        flow = self._count_moves(candidates)
+        groups = [[candidate] for candidate in candidates]
+        while len(groups) > 1:
+            exits = flow - np.diag(np.diag(flow))
+            leaving = exits.sum(axis=1)
+            rate = (leaving - np.sqrt(leaving)) / flow.sum(axis=1)
+            source = int(rate.argmax())
+            if rate[source] < _FREE_FLOW:
+                break
+            sink = int(exits[source].argmax())
+            groups[sink] += groups[source]
+            flow[sink] += flow[source]
+            flow[:, sink] += flow[:, source]
+            flow = np.delete(np.delete(flow, source, 0), source, 1)
+            del groups[source]
+        return groups
+
+    def _count_moves(self, candidates: list[Candidate]) -> np.ndarray:
+        count = len(candidates)
+        partition = Partition(tuple(c.shape for c in candidates), self._symmetry)
+        z = np.array([self._pilots[id(candidate)] for candidate in candidates])
+        labels, aligned, _ = partition.assign(z.reshape(-1, z.shape[-1]))
+        self._visits = {id(c): aligned[labels == i] for i, c in enumerate(candidates)}
+        after = labels.reshape(count, _LAPS, _LAP_DRAWS)
+        before = np.roll(after, 1, axis=2)
+        before[:, :, 0] = np.arange(count)[:, None]
+        flow = np.zeros((count, count))
+        np.add.at(flow, (before, after), 1)
+        return flow
+
+    def merged(self, group: list[Candidate]) -> tuple[Shape, np.ndarray | None]:
+        best = max(group, key=lambda candidate: candidate.elbo)
+        if len(group) == 1:
+            return best.shape, None
+        z = np.concatenate([self._visits[id(candidate)] for candidate in group])
+        if self._symmetry and best.pivot:
+            z = self._symmetry.align(z, best.pivot)
+        pivot = self._symmetry.pivot(z) if self._symmetry else None
+        return Shape(refit(best.gaussian, z, len(z) / 5), best.elbo, pivot), z

@@ -1,0 +1,177 @@
+"""The NUTS reference: sample each mode in proportion to its mass, to a stated precision."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...effort import MAX_NUTS_LATENTS, NUM_CHAINS, RELIABLE_ESS, TARGET_ESS, Budget
+from ...gaussian import independent
+from ...model.density import Density
+from ...model.job import Job
+from ..kernel import kernel_for
+from ..masses import NEGLIGIBLE_SHARE, Masses
+from ..modes import find_modes
+from ..posterior import Posterior, ReferenceMethod, Request, pool
+from ..problems import Problem
+from .chains import MAX_DIVERGENCE_RATE, Chains
+from .masses import unweighed, weigh
+
+LOW_ESS = Problem("low_ess", "NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)")
+DIVERGENCES = Problem(
+    "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
+)
+UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
+
+_TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02
+_DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
+_GROWTH = 3  # of the sample, at most, between two looks at it
+_LONG_RUN = 600.0  # seconds
+
+
+class Nuts(ReferenceMethod):
+    name, title = "nuts", "NUTS"
+    doubt = ReferenceMethod.doubt + (
+        " Reparameterise (non-centre any hierarchy), or give nuts_reference a larger budget."
+    )
+
+    def prepare(self, density: Density) -> None:
+        if density.dim > MAX_NUTS_LATENTS:
+            raise ValueError(
+                f"model has {density.dim:,} latent dimensions; for a NUTS reference the limit is "
+                f"{MAX_NUTS_LATENTS:,}. Use audit(..., reference='local') with var_names."
+            )
+        # In the order of use, with NUTS early because it takes longest.
+        density.start_compiling("gradient")
+        kernel_for(density, independent(density.model.example))
+        density.start_compiling("prior", "point", "density", "constrain")
+
+    def estimate(self, job: Job, request: Request) -> Posterior:
+        return tune_and_sample(*start(job, request))
+
+    def sample_on(self, job: Job, posterior: Posterior) -> Posterior | None:
+        if posterior.state.is_spent:
+            return None
+        budget = replace(posterior.budget, ess=_GROWTH * posterior.ess)
+        finer = sample(Chains(job, posterior.state), budget, _GROWTH * len(posterior.z))
+        return replace(finer, budget=posterior.budget, replaced=posterior.replaced)
+
+    def redraw(self, job: Job, posterior: Posterior) -> Posterior:
+        chains = Chains(job, replace(posterior.state, records=(), gradients=0))
+        for mode in range(len(chains.tunings)):
+            chains.sample(mode, 100)
+        return sample(chains, posterior.budget, _DRAWS_PER_ESS * posterior.budget.ess)
+
+
+def start(job: Job, request: Request) -> tuple[Chains, Budget]:
+    """Chains that stand ready in every mode."""
+    budget = request.budget.on(job.density)
+    _warn_if_long(job.density, budget)
+    return Chains.start(job, find_modes(job, request.hints)), budget
+
+
+def _warn_if_long(density: Density, budget: Budget) -> None:
+    timings = []
+    for _ in range(3):  # the first waits for compilation
+        start = time.perf_counter()
+        density.at(density.model.example)
+        timings.append(time.perf_counter() - start)
+    gradients = _DRAWS_PER_ESS * budget.ess * max(7, 4 * density.dim**0.25)
+    if (seconds := gradients * min(timings)) > _LONG_RUN:
+        warnings.warn(
+            f"The NUTS reference will take roughly {seconds / 60:,.0f} minutes or more, at "
+            f"{1000 * min(timings):.0f} ms a gradient. reference='local' needs no MCMC.",
+            stacklevel=2,
+        )
+
+
+def tune_and_sample(chains: Chains, budget: Budget) -> Posterior:
+    if chains.found.is_improper:  # a few draws, only so that there is something to show
+        chains.sample(0, 25)
+        posterior = _pool(chains, unweighed(chains), budget)
+        return replace(posterior, problems=chains.found.problems)
+    with chains.job.progress("Tuning NUTS", "draws") as bar:
+        chains.on_draws = bar.update
+        for mode in range(len(chains.tunings)):
+            chains.tune(mode, budget.gradients / 3)
+    if len(chains.tunings) > 1 or chains.partition.symmetry:
+        chains.reshape_partition(weigh(chains).log_z)
+    return sample(chains, budget, _DRAWS_PER_ESS * budget.ess)
+
+
+def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
+    """From `wanted` draws on, until the ESS and the masses are good or the budget is spent."""
+    several = len(chains.tunings) > 1
+    masses = weigh(chains) if several else unweighed(chains)
+    with chains.job.progress("Running NUTS", "draws", total=0) as bar:
+        chains.on_draws = bar.update
+        while True:
+            wanted = min(wanted, budget.draws)
+            _fill(chains, masses.shares * wanted, budget, bar)
+            masses = weigh(chains) if several else masses
+            # A short run can miss a funnel's neck, so a sign of one asks for full precision.
+            if any(tuning.slowdowns for tuning in chains.tunings):
+                budget = replace(budget, ess=max(budget.ess, budget.cautious_ess))
+            posterior = _pool(chains, masses, budget)
+            shortfall = max(
+                budget.ess / posterior.ess, (masses.share_se.max() / _TARGET_MASS_SE) ** 2
+            )
+            room = min(
+                budget.draws / max(wanted, len(posterior.z)),
+                budget.gradients / max(chains.gradients, 1),
+            )
+            is_spent = room <= 1.02 or 2 * room * posterior.ess < min(RELIABLE_ESS, budget.ess)
+            if shortfall <= 1 or is_spent:
+                break
+            wanted = max(1.05 * wanted, len(posterior.z) * min(1.1 * shortfall, _GROWTH))
+    problems = *chains.found.problems, *_problems(chains, posterior, masses)
+    masses = posterior.masses if several else weigh(chains)
+    return replace(posterior, masses=masses, state=chains.state(is_spent=is_spent)).with_problems(
+        problems
+    )
+
+
+def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
+    return pool(
+        chains.job,
+        Nuts(),
+        [chains.mode(mode) for mode in range(len(chains.tunings))],
+        masses,
+        independent=False,
+        budget=budget,
+        symmetry=chains.partition.symmetry,
+        num_starts=chains.found.num_starts,
+    )
+
+
+def _problems(chains: Chains, posterior: Posterior, masses: Masses) -> Iterator[Problem]:
+    ess, full = posterior.ess, min(TARGET_ESS, posterior.budget.ess)
+    # Where steps had to shrink twice, a chain can look sound while it avoids a funnel's neck.
+    slowed = masses.shares @ [tuning.slowdowns > 1 for tuning in chains.tunings]
+    if ess < (needed := full if slowed > 0.05 else min(RELIABLE_ESS, full)):
+        yield LOW_ESS(ess=ess, needed=needed)
+    counted = np.flatnonzero(masses.shares > NEGLIGIBLE_SHARE).tolist()
+    rate = sum(masses.shares[mode] * chains.divergence_rate(mode) for mode in counted)
+    if rate > (MAX_DIVERGENCE_RATE if ess >= full else 0):
+        yield DIVERGENCES(period=1 / rate)
+    if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:
+        yield UNCERTAIN_MASSES(error=error)
+
+
+def _fill(chains: Chains, counts: np.ndarray, budget: Budget, bar: Any) -> None:
+    """Sample until each mode has its count of draws, or the gradients are spent."""
+    for mode, count in enumerate(counts):
+        for _ in range(50):  # a chain may spend most of its draws in other modes
+            have = len(chains.draws_in(mode)[0])
+            spent = chains.gradients >= budget.gradients
+            if have >= count or (spent and have):
+                break
+            # In steps, so that divergences and the budget are noticed early.
+            step = min(count - have, max(2 * have, 400) if spent else max(2 * have, 4000))
+            bar.total = bar.n + int(count - have)
+            chains.sample(mode, int(np.ceil(step / NUM_CHAINS)))
+            if chains.gradients < budget.gradients / 2:
+                chains.slow_down(mode)

@@ -1,0 +1,220 @@
+"""Tuned NUTS chains in every mode, and the draws they have made so far."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+
+from ...compat.step_size import StepSize
+from ...effort import NUM_CHAINS
+from ...gaussian import Gaussian
+from ...gaussian.moments import refit
+from ...model.job import Job
+from ...montecarlo import spread_effective_size
+from ..kernel import Segment, feasible_draw, first_step_size, kernel_for
+from ..modes import Modes
+from ..partition import Partition, Shape, degrees_of_freedom
+from ..posterior import Mode
+
+_TARGET_ACCEPTS = (0.8, 0.95, 0.99)
+MAX_DIVERGENCE_RATE = 2e-4
+_EACH = range(NUM_CHAINS)
+_WARMUP_DRAWS = 100
+_PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
+_LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
+_NEARLY_GAUSSIAN = 0.4  # sd of log p − log frame, over the fourth root of the dimension
+_MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    frame: Gaussian
+    positions: np.ndarray  # of each chain
+    step_size: StepSize | None = None  # None before warm-up
+    slowdowns: int = 0  # the times that divergences have raised the target acceptance
+    short: bool = False  # paths, which suits a mode that is close to its frame
+
+
+@dataclass(frozen=True)
+class Record:
+    """A segment of a chain, with each draw assigned to a mode."""
+
+    source: int  # the mode that the chain was tuned to
+    chain: int
+    z: np.ndarray
+    log_p: np.ndarray
+    labels: np.ndarray
+    switches: int
+    divergences: int
+
+
+@dataclass(frozen=True)
+class ChainState:
+    """All that it takes to sample on."""
+
+    found: Modes
+    partition: Partition
+    tunings: tuple[Tuning, ...]
+    records: tuple[Record, ...] = ()
+    gradients: int = 0
+    is_spent: bool = False  # the budget
+
+
+class Chains:
+    """A `ChainState` at work. It lives for one call."""
+
+    def __init__(self, job: Job, state: ChainState) -> None:
+        self.job, self.found, self.partition = job, state.found, state.partition
+        self.tunings, self.records = list(state.tunings), list(state.records)
+        self.gradients = state.gradients
+        self.on_draws: Any = lambda count: None
+
+    @classmethod
+    def start(cls, job: Job, found: Modes) -> Self:
+        def tuning(frame: Gaussian, starts: np.ndarray | None) -> Tuning:
+            if starts is None:
+                starts = np.array([feasible_draw(job.density, job.rng, frame) for _ in _EACH])
+            return Tuning(frame, starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)])
+
+        frames = (shape.gaussian for shape in found.partition.shapes)
+        return cls(
+            job, ChainState(found, found.partition, tuple(map(tuning, frames, found.starts)))
+        )
+
+    def state(self, *, is_spent: bool) -> ChainState:
+        made = tuple(self.tunings), tuple(self.records), self.gradients
+        return ChainState(self.found, self.partition, *made, is_spent)
+
+    def mode(self, mode: int) -> Mode:
+        shape, frame = self.partition.shapes[mode], self.tunings[mode].frame
+        return Mode(shape, frame, self.draws_in(mode)[0], self._rate(mode, "switches"))
+
+    def _rate(self, mode: int, events: str) -> float:
+        own = [record for record in self.records if record.source == mode]
+        return sum(getattr(r, events) for r in own) / max(sum(len(r.z) for r in own), 1)
+
+    def draws_in(self, mode: int) -> tuple[np.ndarray, np.ndarray]:
+        """The draws assigned to a mode and their log densities, chain after chain."""
+        widths = [tuning.frame.log_det / tuning.frame.dim for tuning in self.tunings]
+        # A chain tuned to a much wider mode sticks when it lands in this one.
+        usable = [r for r in self.records if widths[r.source] < widths[mode] + _MUCH_WIDER]
+        usable.sort(key=lambda record: record.chain)
+        z = [record.z[record.labels == mode] for record in usable]
+        log_p = [record.log_p[record.labels == mode] for record in usable]
+        return np.concatenate([np.empty((0, self.job.density.dim)), *z]), np.concatenate(
+            [[], *log_p]
+        )
+
+    def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, bad: int) -> None:
+        labels, z, _ = assignment = self.partition.assign(z)
+        self.records.append(Record(source, chain, z, log_p, labels, assignment.switches, bad))
+
+    def _run(self, mode: int, steps: list[StepSize], count: int, **options: Any) -> list[Segment]:
+        tuning = self.tunings[mode]
+        nuts = kernel_for(self.job.density, tuning.frame)
+        segments = nuts.side_by_side(
+            lambda chain, rng, z, step: nuts.run(
+                rng, tuning.frame, z, step, count, chain=chain, on_draws=self.on_draws, **options
+            ),
+            _EACH,
+            self.job.rng.spawn(NUM_CHAINS),
+            tuning.positions,
+            steps,
+        )
+        self.gradients += sum(segment.gradients for segment in segments)
+        positions = np.array([segment.z[-1] for segment in segments])
+        if len(self.tunings) > 1:
+            labels, positions, _ = self.partition.assign(positions)
+            for chain in np.flatnonzero(labels != mode):
+                visited = self.partition.assign(segments[chain].z)
+                own = visited.z[visited.labels == mode]
+                positions[chain] = self.job.rng.choice(own) if len(own) else tuning.positions[chain]
+        self.tunings[mode] = replace(tuning, positions=positions)
+        return segments
+
+    def _warm_up(self, mode: int) -> None:
+        laps = 1 if len(self.tunings) == 1 else 5
+        steps = [first_step_size(self.job.density.dim)] * NUM_CHAINS
+        target_accept = _TARGET_ACCEPTS[self.tunings[mode].slowdowns]
+        for _ in range(laps):
+            segments = self._run(mode, steps, _WARMUP_DRAWS // laps, target_accept=target_accept)
+            steps = [segment.step_size for segment in segments]
+        size = np.exp(np.median([step.log_average for step in steps]))
+        self.tunings[mode] = replace(self.tunings[mode], step_size=StepSize.of(min(size, 1.5)))
+
+    def sample(self, mode: int, count: int) -> None:
+        """`count` more draws in each chain of a mode."""
+        if self.tunings[mode].step_size is None:
+            self._warm_up(mode)
+        lap = count if len(self.tunings) == 1 else _LAP_DRAWS
+        for done in range(0, count, lap):
+            tuning = self.tunings[mode]
+            steps: list = [tuning.step_size] * NUM_CHAINS
+            segments = self._run(mode, steps, min(lap, count - done), short=tuning.short)
+            for chain, segment in enumerate(segments):
+                self.record(mode, chain, segment.z, segment.log_p, segment.divergences)
+
+    def _restart(self, mode: int, **changes: Any) -> None:
+        self.tunings[mode] = replace(self.tunings[mode], step_size=None, short=False, **changes)
+        self.records = [record for record in self.records if record.source != mode]
+
+    def tune(self, mode: int, max_gradients: float) -> None:
+        """Sample, and start again in a better frame or with smaller steps, until neither helps."""
+        for count in _PILOT_DRAWS:
+            self.sample(mode, count)
+            (z, log_p), tuning = self.draws_in(mode), self.tunings[mode]
+            if len(z) < count or self.gradients > max_gradients:
+                return
+            ess = float(np.median(spread_effective_size(tuning.frame.whiten(z).T)))
+            frame = refit(tuning.frame, z, ess)
+            if np.abs(tuning.frame.log_stretches(frame)).max() > _RESHAPED:
+                self._restart(mode, frame=frame)
+            elif not self.slow_down(mode):
+                misfit = np.std(log_p - tuning.frame.log_density(z)) / tuning.frame.dim**0.25
+                short = misfit < _NEARLY_GAUSSIAN and not tuning.slowdowns
+                self.tunings[mode] = replace(tuning, short=bool(short))
+                return
+        self.sample(mode, _PILOT_DRAWS[0])
+
+    def slow_down(self, mode: int) -> bool:
+        """Discard the mode's draws and take smaller steps, if it diverges and that may help."""
+        slowdowns = self.tunings[mode].slowdowns + 1
+        if slowdowns == len(_TARGET_ACCEPTS) or self.divergence_rate(mode) <= MAX_DIVERGENCE_RATE:
+            return False
+        self._restart(mode, slowdowns=slowdowns)
+        return True
+
+    def divergence_rate(self, mode: int) -> float:
+        """Of the divergences that point to a region no chain explores."""
+        rate = self._rate(mode, "divergences")
+        return rate if rate and not self._has_obstacle(mode) else 0.0
+
+    def _has_obstacle(self, mode: int) -> bool:
+        """Whether paths can hit a bound, which NaN is not, or a narrower mode that has chains."""
+        frame = self.tunings[mode].frame
+        reach = special.chdtri(frame.dim, 1e-7)
+        for other in (tuning.frame for tuning in self.tunings):
+            narrower = (frame.log_det - other.log_det) / frame.dim > _MUCH_WIDER / 2
+            if narrower and frame.distance2(other.loc) < reach:
+                return True
+        z = self.draws_in(mode)[0]
+        some = np.vstack([z[np.argsort(-frame.distance2(z))[:64]], z[:: max(len(z) // 192, 1)]])
+        noise = np.asarray(np.random.default_rng(0).standard_normal(some.shape))
+        nearby = some + frame.stretch(noise)
+        return bool(np.mean(self.job.density.raw_log_density(nearby) == -np.inf) > 0.01)
+
+    def reshape_partition(self, log_masses: np.ndarray) -> None:
+        """Fit each mode's shape to its draws, and assign all draws again."""
+        shapes, symmetry = [], self.partition.symmetry
+        for mode, shape in enumerate(self.partition.shapes):
+            z = self.draws_in(mode)[0]
+            if len(z) >= _PILOT_DRAWS[0] and np.isfinite(log_masses[mode]):
+                gaussian = refit(self.tunings[mode].frame, z)
+                pivot = symmetry.pivot(z) if symmetry else None
+                shape = Shape(gaussian, log_masses[mode], pivot, degrees_of_freedom(gaussian, z))
+            shapes.append(shape)
+        self.partition = Partition(tuple(shapes), symmetry)
+        records, self.records = self.records, []
+        for old in records:
+            self.record(old.source, old.chain, old.z, old.log_p, old.divergences)

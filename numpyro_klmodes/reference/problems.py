@@ -1,0 +1,35 @@
+"""Reasons not to rely on a reference. Those here can befall any method; each adds its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A code with its one message; calling it fills in the values."""
+
+    code: str
+    template: str
+    values: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, **values: Any) -> "Problem":
+        return replace(self, values=values)
+
+    def __str__(self) -> str:
+        return self.template.format(**self.values)
+
+
+IMPROPER = Problem(
+    "improper_posterior",
+    "the posterior looks improper: it does not fall off along {sites}; add a proper prior there",
+)
+CUT_OFF = Problem(
+    "numerical_failure",
+    "the log density is NaN or overflows right next to the draws, which cuts off an unknown part "
+    "of the posterior; run in float64, with numpyro.enable_x64() at the start, add jitter to a "
+    "covariance or steps to a solver, or, if that is a bound, give it to the prior as its support",
+)
+SEARCH_UNFINISHED = Problem(
+    "search_unfinished", "the mode search stopped early, while new modes were still appearing"
+)

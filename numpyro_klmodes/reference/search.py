@@ -1,0 +1,215 @@
+"""The search for candidate modes.
+
+Density peaks alone mislead, since a funnel's neck has peaks and no mass. So each start climbs to
+a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import effort
+from ..gaussian import Gaussian, independent
+from ..gaussian.climb import climb
+from ..gaussian.converge import explore
+from ..gaussian.fit import same_optimum
+from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
+from ..model.job import Job
+from ..model.starts import Starts
+from ..model.symmetry import Pivot, find_symmetry
+from .improper import runaway_sites
+from .partition import Shape
+
+NEGLIGIBLE = 12.0  # nats below the best mode
+_FLAT = 0.02  # slope, in sds, that counts as a peak
+_SMOOTHING_COST = 8 / 3  # of a climb, relative to a plain one
+_VALLEY = 0.3  # nats of ELBO
+
+
+@dataclass(frozen=True)
+class Candidate:
+    gaussian: Gaussian
+    elbo: float
+    slack: float  # by how much the ELBO may understate the mass
+    pivot: Pivot | None
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.gaussian, self.elbo, self.pivot)
+
+
+class Search:
+    """Finds the first candidate when made, and further ones with each `next_round`."""
+
+    def __init__(self, job: Job) -> None:
+        self._density, self._rng = density, rng = job.density, job.rng
+        self._starts, dim = Starts(density, rng), density.dim
+        self._draws = matched_noise(rng, enough_draws(dim), dim)
+        self._few_draws = matched_noise(rng, FEW_DRAWS, dim)
+        self._landmarks: list[tuple[np.ndarray, float, Gaussian]] = []
+        self._smooth = False
+        self.candidates: list[Candidate] = []
+        self.num_starts = 0  # blind starts that were followed to their end
+        self.runaway_sites: list[str] = []
+        z, log_p = self._starts.usable(effort.STARTS(density))
+        self.symmetry = find_symmetry(density, z, log_p) if job.fold_relabellings else None
+        self._first(z[log_p.argmax()])
+
+    @property
+    def best(self) -> Candidate:
+        return max(self.candidates, key=lambda candidate: candidate.elbo)
+
+    def matters(self, candidate: Candidate) -> bool:
+        return candidate.elbo + candidate.slack > self.best.elbo - NEGLIGIBLE
+
+    def _first(self, start: np.ndarray) -> None:
+        peak, _, slope = self._climb(independent(start), smooth=False)
+        needle = independent(peak, 1e-6 * (np.abs(peak) + 0.01))
+        self._converge(needle if slope < _FLAT else independent(start, 0.1))
+
+    def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
+        count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
+        for start in hints[:: 4 if count < 6 else 1]:
+            self._follow(start)
+        for start in self._starts.usable(count)[0]:
+            self.num_starts += self._follow(start)
+        for start in self._surprises(count):
+            self._follow(start)
+
+    def _surprises(self, count: int) -> np.ndarray:
+        """Screen many points for ones that are denser than the known modes can explain.
+
+        Far from every mode the widest one takes all climbs, so a narrow mode is reached only
+        from the few points where it dominates. Screening is far cheaper than climbing.
+        """
+        density, known = self._density, [c for c in self.candidates if self.matters(c)]
+        size = effort.SCREENED(density) * (2 if 1 < len(known) < 10 else 1)
+        informed = self._starts.informed(size - size // 4, [c.gaussian for c in known])
+        z = np.concatenate([self._starts.blind(size // 4), informed])
+        log_p, drop = density.log_density(z), np.full(len(z), np.inf)
+        top = self.best.elbo - self.best.gaussian.entropy + density.dim / 2
+        with np.errstate(all="ignore"):
+            for candidate in known:
+                drop = np.fmin(drop, top - candidate.elbo - candidate.gaussian.log_density(z))
+            log_p[~(log_p > top - drop + 2 + 0.02 * np.abs(drop))] = -np.inf
+        # The best of each stretch of the pool, so that every family and scale gets a turn.
+        winners = [i[log_p[i].argmax()] for i in np.array_split(np.arange(len(z)), count)]
+        return z[[i for i in winners if log_p[i] > -np.inf]]
+
+    def _climb(self, frame: Gaussian, *, smooth: bool) -> tuple[np.ndarray, float, float]:
+        """Climb from `frame.loc`. Smoothing by the frame's own noise closes any funnel's neck."""
+        jitter = frame.stretch(self._few_draws)
+
+        def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
+            if not smooth:
+                log_p, gradient = self._density.at(frame.colour(white))
+                return log_p, frame.pull(gradient)
+            log_ps, gradients = self._density.with_gradients(frame.colour(white) + jitter)
+            return log_ps.mean(), frame.pull(gradients.mean(axis=0))
+
+        summit = climb(
+            objective,
+            np.zeros(frame.dim),
+            max_evaluations=300,
+            flat=_FLAT / 10,
+            stop=lambda white, value: self._at_landmark(frame.colour(white), value),
+        )
+        return frame.colour(summit.point), summit.value, summit.slope
+
+    def _at_landmark(self, z: np.ndarray, height: float) -> bool:
+        return any(
+            abs(height - known) < 0.25 and frame.apart2(z, point) < 0.5
+            for point, known, frame in self._landmarks
+        )
+
+    def _follow(self, start: np.ndarray) -> bool:
+        """Whether the start reached a known or a new candidate."""
+        if self.runaway_sites:
+            return False
+        best = self.best
+        for smooth in dict.fromkeys([self._smooth, True]):
+            z, height, slope = self._climb(best.gaussian.at(start), smooth=smooth)
+            if height == -np.inf:
+                continue
+            if self._at_landmark(z, height) or self._at_landmark(self._aligned(z, best), height):
+                return True
+            top = best.elbo - best.gaussian.entropy
+            if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
+                z = self._aligned(z, best)
+                hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
+                seed = best.gaussian.at(z).scaled(1 if smooth else 0.01)
+                frame = best.gaussian if hopeless else self._converge(seed)
+                self._landmarks.append((z, height, frame))
+                return True
+        return False
+
+    def _aligned(self, z: np.ndarray, candidate: Candidate) -> np.ndarray:
+        if self.symmetry is None or candidate.pivot is None:
+            return z
+        aligned = self.symmetry.align(z[None], candidate.pivot)[0]
+        return aligned if np.isfinite(aligned).all() else z
+
+    def _twin(self, gaussian: Gaussian, align: bool = False) -> Candidate | None:
+        for candidate in self.candidates:
+            loc = self._aligned(gaussian.loc, candidate) if align else gaussian.loc
+            # Single sds are rough here, and a relabelling permutes them.
+            if same_optimum(gaussian.at(loc), candidate.gaussian, slack=np.inf):
+                return candidate
+        return None
+
+    def _on_one_hill_with(self, gaussian: Gaussian) -> Candidate | None:
+        """The nearest candidate, if the ELBO has no valley on the way there."""
+        if not self.candidates:
+            return None
+        nearest = min(self.candidates, key=lambda c: c.gaussian.distance2(gaussian.loc))
+        count = max(effort.VALLEY_DRAWS(self._density), len(self._draws))
+        noise = matched_noise(self._rng, count, gaussian.dim)
+        path = nearest.gaussian.toward(gaussian, np.linspace(0, 1, 9))
+        elbos = [self._density.log_density(g.colour(noise)).mean() + g.entropy for g in path]
+        shoulders = np.minimum(
+            np.maximum.accumulate(elbos), np.maximum.accumulate(elbos[::-1])[::-1]
+        )
+        # Far apart, nine points could step over a valley, so the ends must be near as well.
+        near = max(a.distance2(b.loc) for a, b in itertools.pairwise(path)) < 4
+        return nearest if near and np.all(elbos > shoulders - _VALLEY) else None
+
+    def _converge(self, seed: Gaussian) -> Gaussian:
+        """Converge `seed`, and keep it if it is new."""
+        noise = self._few_draws, self._draws
+        fit = explore(self._density, self._rng, seed, noise, lambda now: bool(self._twin(now)))
+        gaussian = fit.gaussian
+        is_best = not self.candidates or fit.elbo > self.best.elbo + 1
+        if self.candidates and not is_best and fit.failed:
+            return self.best.gaussian
+        if is_best and (sites := runaway_sites(self._density, self._rng, fit)):
+            self.runaway_sites = sites
+            if self.candidates:
+                return self.best.gaussian
+            gaussian = independent(seed.loc).correlated()
+        elif twin := self._twin(gaussian, align=True):
+            return twin.gaussian
+        elif twin := self._on_one_hill_with(gaussian):
+            if twin.elbo >= fit.elbo:
+                return twin.gaussian
+            self.candidates = [c for c in self.candidates if c is not twin]
+        z = gaussian.sample(self._rng, 64)
+        log_weights = self._density.log_density(z) - gaussian.log_density(z)
+        finite = log_weights[np.isfinite(log_weights)]
+        slack = 3 * np.subtract(*np.quantile(finite, [0.84, 0.16])) / 2 if len(finite) else 0.0
+        pivot = self.symmetry.pivot(z) if self.symmetry else None
+        self.candidates.append(Candidate(gaussian, max(fit.elbo, -1e300), slack, pivot))
+        if self.best is self.candidates[-1] and not self.runaway_sites:
+            self._choose_climb(gaussian)
+        return gaussian
+
+    def _choose_climb(self, best: Gaussian) -> None:
+        """Climb the plain density only if the best mode has a peak."""
+        for self._smooth in (False, True):
+            z, height, slope = self._climb(best, smooth=self._smooth)
+            if self._at_landmark(z, height):
+                return
+            if slope < _FLAT and best.distance2(z) < 9 * best.dim:
+                self._landmarks.append((z, height, best))
+                return
