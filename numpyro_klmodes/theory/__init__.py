@@ -2,11 +2,14 @@
 
 The reverse divergence KL(q‖p) is the one SVI minimises: log Z = ELBO + KL(q‖p). The forward
 divergence is KL(p‖q). The Rényi divergence D_α(q‖p) = log ∫ q^α p^(1−α) / (α − 1) is the reverse
-KL at α = 1, and D_α/α tends to the forward KL as α → 0.
+KL at α = 1, and D_α/α tends to the forward KL as α → 0. Divergences are in nats.
 
 The first target is the mixture p = w·N(a, 1) + (1 − w)·N(−a, 1), fitted by q = N(m, s²). Its
-functions call w `weight`, a `separation`, m `loc` and s `scale`. The second is a correlated
-Gaussian, fitted by a product of independent Gaussians.
+functions call w `weight`, in (0, 1), and a `separation`, at least 0. They call m `loc` and s
+`scale`: these may be arrays, which broadcast together to the shape of the result.
+
+The second is a correlated Gaussian, fitted by a product of independent Gaussians. Its covariance
+`cov` is ``(dim, dim)``, or a variance in one dimension, and a fit is its variances, ``(dim,)``.
 
 Examples
 --------

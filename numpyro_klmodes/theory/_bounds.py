@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 from scipy.special import log_expit, logit, ndtr
 
-from . import _checks
+from ..arguments import as_number
 from ._mixture import Mixture
 from ._quadrature import LOG_SQRT_2PI, normal_rule
 
@@ -26,15 +26,6 @@ def component_overlap(weight: float, separation: float) -> float:
 
     Ignoring the other component costs only −log w, however far away it is, less this credit for
     its tail. δ is computed directly, so it keeps its relative precision when it is tiny.
-
-    Parameters
-    ----------
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    float
     """
     p = Mixture.checked(weight, separation)
     offset, slope = p.log_odds(p.a, 1.0)
@@ -43,17 +34,7 @@ def component_overlap(weight: float, separation: float) -> float:
 
 
 def component_overlap_bound(weight: float, separation: float) -> float:
-    """An upper bound on `component_overlap`: √((1 − w)/w)·exp(−a²/2), from log(1 + t) ≤ √t.
-
-    Parameters
-    ----------
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    float
-    """
+    """An upper bound on `component_overlap`: √((1 − w)/w)·exp(−a²/2), from log(1 + t) ≤ √t."""
     w, a = Mixture.checked(weight, separation)
     return float(np.exp(-(logit(w) + a**2) / 2))
 
@@ -63,15 +44,6 @@ def component_forward_kl_bound(weight: float, separation: float) -> float:
 
     In the forward direction, the cost of ignoring a component grows with its squared distance.
     The bound holds because p has no more entropy than a Gaussian with its variance.
-
-    Parameters
-    ----------
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    float
     """
     p = Mixture.checked(weight, separation)
     return float(2 * (1 - p.w) * p.a**2 - np.log(p.variance) / 2)
@@ -82,17 +54,8 @@ def moment_matched_kl_rate(weight: float) -> float:
 
     In the reverse direction, the cost of covering both components grows with their squared
     distance. The rate is ½·E(|c + dZ| − 1)², with c = 2w − 1, d = 2√(w(1 − w)) and Z ~ N(0, 1).
-
-    Parameters
-    ----------
-    weight
-        The mixture's w, in (0, 1).
-
-    Returns
-    -------
-    float
     """
-    w = _checks.weight(weight)
+    w = as_number("weight", weight, 0, 1)
     d = 2 * np.sqrt(w * (1 - w))
     k = abs(2 * w - 1) / d
     # Since c² + d² = 1 the rate is 1 − E|c + dZ|, written so as not to cancel at extreme weights.
@@ -105,22 +68,12 @@ def reverse_fit_bounds(max_kl: float = _LOG_2) -> FitBounds:
 
     The heavier component is always within log 2 of p, so the default covers every global optimum:
     however far apart the components are, the best fit stays narrow and near one of them.
+    `max_kl` may be from 0 to 300, where the least variance is 1e-261.
 
-    Parameters
-    ----------
-    max_kl
-        The divergence allowed, in nats: between 0 and 300, where the least variance is 1e-261.
-
-    Returns
-    -------
-    FitBounds
-
-    Notes
-    -----
     p(x) is at most the standard normal density at |x| − a, and Var|x| ≥ (1 − 2/π)·s² under q. So
     2·KL ≥ (E|x| − a)² + (1 − 2/π)·s² − log s² − 1. Also, E|x| is within s·√(2/π) of |m|.
     """
-    budget = 2 * _checks.number("max_kl", max_kl, 0, 300, "[]") + 1
+    budget = 2 * as_number("max_kl", max_kl, 0, 300, "[]") + 1
     folded = 1 - 2 / np.pi
 
     def slack(log_variance: float) -> float:

@@ -5,55 +5,30 @@ from numpy.typing import ArrayLike
 from scipy.linalg import solve_triangular
 from scipy.optimize import brentq
 
-from . import _checks
+from ..arguments import as_covariance, as_finite, as_number
 
 _MAX_NEWTON_STEPS = 200
+_LAST_NEWTON_STEP = 1e-7  # the error left after a step is about its square
 
 
 def gaussian_kl(mean_q: ArrayLike, cov_q: ArrayLike, mean_p: ArrayLike, cov_p: ArrayLike) -> float:
-    """KL(q‖p) between two Gaussians.
-
-    Parameters
-    ----------
-    mean_q, mean_p
-        Means, ``(dim,)``. A number stands for every coordinate.
-    cov_q, cov_p
-        Covariances, ``(dim, dim)``, or variances in one dimension.
-
-    Returns
-    -------
-    float
-        The divergence in nats.
-    """
+    """KL(q‖p) between two Gaussians: `gaussian_renyi` at α = 1."""
     return gaussian_renyi(mean_q, cov_q, mean_p, cov_p, 1.0)
 
 
 def gaussian_renyi(
     mean_q: ArrayLike, cov_q: ArrayLike, mean_p: ArrayLike, cov_p: ArrayLike, alpha: float
 ) -> float:
-    """The Rényi divergence D_α(q‖p) between two Gaussians.
+    """The Rényi divergence D_α(q‖p) between two Gaussians, of order `alpha` in (0, 1].
 
-    Parameters
-    ----------
-    mean_q, mean_p
-        Means, ``(dim,)``. A number stands for every coordinate.
-    cov_q, cov_p
-        Covariances, ``(dim, dim)``, or variances in one dimension.
-    alpha
-        The order, in (0, 1]. At 1 it is `gaussian_kl`.
-
-    Returns
-    -------
-    float
-        The divergence in nats.
+    A mean is ``(dim,)``, or one number for every coordinate. A covariance is ``(dim, dim)``, or a
+    variance in one dimension.
     """
-    alpha = _checks.number("alpha", alpha, 0, 1, "(]")
-    root_q, root_p = _checks.cholesky("cov_q", cov_q), _checks.cholesky("cov_p", cov_p)
+    alpha = as_number("alpha", alpha, 0, 1, "(]")
+    root_q, root_p = _cholesky("cov_q", cov_q), _cholesky("cov_p", cov_p)
     if root_q.shape != root_p.shape:
         raise ValueError(f"`cov_q` {root_q.shape} and `cov_p` {root_p.shape} must have one shape.")
-    shift = _checks.mean("mean_q", mean_q, len(root_p)) - _checks.mean(
-        "mean_p", mean_p, len(root_p)
-    )
+    shift = _mean("mean_q", mean_q, len(root_p)) - _mean("mean_p", mean_p, len(root_p))
 
     # On these axes p is standard and q is diagonal, so the divergence is a sum over them.
     axes, sd, _ = np.linalg.svd(solve_triangular(root_p, root_q, lower=True))
@@ -73,54 +48,22 @@ def reverse_mean_field(cov: ArrayLike) -> np.ndarray:
 
     They are the conditional variances 1/Λᵢᵢ, where Λ is the inverse of `cov`. No product of
     non-Gaussian factors does better. This fit, like the forward and Rényi ones, has the mean of p.
-
-    Parameters
-    ----------
-    cov
-        The covariance of p, ``(dim, dim)``.
-
-    Returns
-    -------
-    ndarray
-        Variances, ``(dim,)``.
     """
     return 1 / np.sum(_whitener(cov) ** 2, axis=0)
 
 
 def forward_mean_field(cov: ArrayLike) -> np.ndarray:
-    """Variances of the factorised fit that minimises KL(p‖q) to a Gaussian: the marginal ones.
-
-    Parameters
-    ----------
-    cov
-        The covariance of p, ``(dim, dim)``.
-
-    Returns
-    -------
-    ndarray
-        Variances, ``(dim,)``.
-    """
-    return np.sum(_checks.cholesky("cov", cov) ** 2, axis=1)
+    """Variances of the factorised fit that minimises KL(p‖q) to a Gaussian: the marginal ones."""
+    return np.sum(_cholesky("cov", cov) ** 2, axis=1)
 
 
 def renyi_mean_field(cov: ArrayLike, alpha: float) -> np.ndarray:
     """Variances of the factorised fit that minimises D_α(q‖p) to a Gaussian.
 
-    They solve v = diag((α·diag(1/v) + (1 − α)·Λ)⁻¹), where Λ is the inverse of `cov`.
-
-    Parameters
-    ----------
-    cov
-        The covariance of p, ``(dim, dim)``.
-    alpha
-        The order, in [0, 1]. It gives `forward_mean_field` at 0 and `reverse_mean_field` at 1.
-
-    Returns
-    -------
-    ndarray
-        Variances, ``(dim,)``.
+    They solve v = diag((α·diag(1/v) + (1 − α)·Λ)⁻¹), where Λ is the inverse of `cov`. The order
+    `alpha` is in [0, 1], and gives `forward_mean_field` at 0 and `reverse_mean_field` at 1.
     """
-    alpha = _checks.number("alpha", alpha, 0, 1, "[]")
+    alpha = as_number("alpha", alpha, 0, 1, "[]")
     whitener = _whitener(cov)
     log_v = alpha * np.log(reverse_mean_field(cov)) + (1 - alpha) * np.log(forward_mean_field(cov))
 
@@ -140,7 +83,7 @@ def renyi_mean_field(cov: ArrayLike, alpha: float) -> np.ndarray:
         np.fill_diagonal(hessian, (1 - (1 - alpha) * gradient) * (1 + alpha * gradient))
         step = -np.linalg.solve(hessian, gradient)
         size = np.max(np.abs(step))
-        if size < 1e-7:  # the error left after this step is about its square
+        if size < _LAST_NEWTON_STEP:
             return np.exp(log_v + step)
         step /= max(size, 1)
         if slope(1, log_v, step) > 0:
@@ -153,49 +96,37 @@ def mean_field_kl(cov: ArrayLike) -> float:
     """The KL(q‖p) that `reverse_mean_field` leaves: ½·(Σ log Λᵢᵢ − log det Λ).
 
     It is how far the best factorised guide's ELBO falls short of the log evidence.
-
-    Parameters
-    ----------
-    cov
-        The covariance of p, ``(dim, dim)``.
-
-    Returns
-    -------
-    float
-        The divergence in nats.
     """
     whitener = _whitener(cov)
     return float(np.sum(np.log(np.linalg.norm(whitener, axis=0) / np.diag(whitener))))
 
 
 def ellipse(cov: ArrayLike, mean: ArrayLike = 0.0, radius: float = 2.0) -> np.ndarray:
-    """A closed contour of a two-dimensional Gaussian, for drawing.
+    """The x and y, ``(2, 361)``, of a closed contour of a two-dimensional Gaussian, for drawing.
 
-    Parameters
-    ----------
-    cov
-        The covariance, ``(2, 2)``.
-    mean
-        The centre, ``(2,)``.
-    radius
-        The Mahalanobis distance of the contour from the centre.
-
-    Returns
-    -------
-    ndarray
-        The x and y coordinates, ``(2, 361)``.
+    `radius` is the contour's Mahalanobis distance from `mean`.
     """
-    root = _checks.cholesky("cov", cov)
+    root = _cholesky("cov", cov)
     if root.shape != (2, 2):
         raise ValueError(f"`cov` must have shape (2, 2), got {root.shape}.")
     angles = np.deg2rad(np.arange(361))
-    circle = _checks.number("radius", radius, 0, np.inf) * np.array(
-        [np.cos(angles), np.sin(angles)]
-    )
-    return _checks.mean("mean", mean, 2)[:, None] + root @ circle
+    circle = as_number("radius", radius, 0) * np.array([np.cos(angles), np.sin(angles)])
+    return _mean("mean", mean, 2)[:, None] + root @ circle
+
+
+def _mean(name: str, value: ArrayLike, dim: int) -> np.ndarray:
+    array = as_finite(name, value)
+    if array.shape not in [(), (dim,)]:
+        raise ValueError(f"`{name}` must be a number or have shape ({dim},), got {array.shape}.")
+    return np.broadcast_to(array, (dim,))
+
+
+def _cholesky(name: str, cov: ArrayLike) -> np.ndarray:
+    is_variance = as_finite(name, cov).size == 1
+    return np.linalg.cholesky(as_covariance(name, np.atleast_2d(cov) if is_variance else cov))
 
 
 def _whitener(cov: ArrayLike) -> np.ndarray:
     """The lower-triangular W for which WᵀW is the inverse of `cov`."""
-    root = _checks.cholesky("cov", cov)
+    root = _cholesky("cov", cov)
     return solve_triangular(root, np.eye(len(root)), lower=True)

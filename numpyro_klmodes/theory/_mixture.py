@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit
 
-from . import _checks
+from ..arguments import as_number
 from ._quadrature import LOG_SQRT_2PI, normal_rule
 
 
@@ -16,9 +16,8 @@ class Mixture(NamedTuple):
 
     @classmethod
     def checked(cls, weight: float, separation: float) -> "Mixture":
-        return cls(
-            _checks.weight(weight), _checks.number("separation", separation, 0, np.inf, "[)")
-        )
+        w = as_number("weight", weight, 0, 1)
+        return cls(w, as_number("separation", separation, 0, ends="[)"))
 
     @property
     def mean(self) -> float:
@@ -55,6 +54,6 @@ def scale_residual(a: float, offset: ArrayLike, scale: ArrayLike) -> np.ndarray:
     return 1 - scale**-2 - a**2 * mean_bend
 
 
-def max_scale(a: float) -> float:
-    """`scale_residual` is negative below 1, and positive from here up: E[b] ≤ 2/(a·s·√(2π))."""
-    return 2 + a
+def scale_bracket(a: float) -> tuple[float, float]:
+    """`scale_residual` is negative below 1, and positive from 2 + a: E[b] ≤ 2/(a·s·√(2π))."""
+    return 0.9, 2 + a

@@ -17,14 +17,15 @@ import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 from scipy.special import expit, logit
 
-from . import _checks
+from ..arguments import as_number
 from ._divergences import reverse_kl
-from ._mixture import Mixture, bend, max_scale, scale_residual
+from ._mixture import Mixture, bend, scale_bracket, scale_residual
 from ._profiles import forward_profile
 from ._quadrature import normal_rule
 
 _FAR = 10.0  # both folds have k below this: further out, q does not feel the other component
 _NEARLY_GAUSSIAN = 1e-8  # below this separation, matching moments is exact to rounding
+_TIE_DECIMALS = 12  # mirror-image optima have KLs that differ only by rounding
 
 
 class Optimum(NamedTuple):
@@ -36,18 +37,7 @@ class Optimum(NamedTuple):
 
 
 def forward_optimum(weight: float, separation: float) -> Optimum:
-    """The only minimum of KL(p‖q): the Gaussian with the mixture's mean and variance.
-
-    Parameters
-    ----------
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    Optimum
-        m = (2w − 1)·a, s² = 1 + 4w(1 − w)·a², and the forward KL there.
-    """
+    """The only minimum of KL(p‖q): p's own moments, m = (2w − 1)·a and s² = 1 + 4w(1 − w)·a²."""
     p = Mixture.checked(weight, separation)
     return Optimum(*map(float, forward_profile(p.mean, *p)))
 
@@ -55,44 +45,23 @@ def forward_optimum(weight: float, separation: float) -> Optimum:
 def mixture_optima(weight: float, separation: float) -> tuple[Optimum, ...]:
     """Every local minimum of KL(q‖p) over Gaussians q: the places where SVI can end.
 
-    Parameters
-    ----------
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    tuple of Optimum
-        One to three optima, best first. Of two that tie, the one on the right comes first.
+    There are one to three, best first. Of two that tie, the one on the right comes first.
     """
     p = Mixture.checked(weight, separation)
     if p.a < _NEARLY_GAUSSIAN:
         return (forward_optimum(*p),)
     found = [optimum for optimum in _branch_optima(p) if optimum is not None]
-    return tuple(sorted(found, key=lambda optimum: (round(optimum.kl, 12), -optimum.loc)))
+    return tuple(sorted(found, key=lambda each: (round(each.kl, _TIE_DECIMALS), -each.loc)))
 
 
 def onset_separation(weight: float = 0.5) -> float:
-    """The separation above which a component has a reverse-KL optimum of its own.
+    """The separation above which a component of this weight has a reverse-KL optimum of its own.
 
     At w = ½ both side optima appear together. Otherwise ``onset_separation(weight)`` is for the
-    component at +a, and ``onset_separation(1 - weight)`` for the one at −a.
-
-    Parameters
-    ----------
-    weight
-        The weight of that component, in (0, 1).
-
-    Returns
-    -------
-    float
-
-    Raises
-    ------
-    ValueError
-        If the component is so heavy that the only optimum slides onto it, and no new one appears.
+    component at +a, and ``onset_separation(1 - weight)`` for the one at −a. Raises `ValueError` if
+    the component is so heavy that the only optimum slides onto it, and no new one appears.
     """
-    weight = _checks.weight(weight)
+    weight = as_number("weight", weight, 0, 1)
     _require_jump(weight, weight)
 
     def excess(a: float) -> float:
@@ -107,21 +76,9 @@ def onset_separation(weight: float = 0.5) -> float:
 def critical_separation(weight: float = 0.5) -> float:
     """The separation at which the best reverse-KL fit jumps from both components to the heavier.
 
-    Parameters
-    ----------
-    weight
-        The mixture's w, in (0, 1).
-
-    Returns
-    -------
-    float
-
-    Raises
-    ------
-    ValueError
-        If one component is so heavy that the best fit slides onto it without a jump.
+    Raises `ValueError` if one component is so heavy that the best fit slides onto it with no jump.
     """
-    weight = _checks.weight(weight)
+    weight = as_number("weight", weight, 0, 1)
     heavier = max(weight, 1 - weight)
     _require_jump(weight, heavier)
 
@@ -145,7 +102,7 @@ class _Point(NamedTuple):
 
 def _point(a: float, k: float) -> _Point:
     # Along a line of fixed k the residual only rises, so this root is unique.
-    s = brentq(lambda s: scale_residual(a, 2 * a * s * k, s), 0.9, max_scale(a), xtol=1e-15)
+    s = brentq(lambda s: scale_residual(a, 2 * a * s * k, s), *scale_bracket(a), xtol=1e-15)
     z, weights = normal_rule(2 * a * s * k, 2 * a * s)
     log_odds = 2 * a * s * (k + z)
     m = a * (weights @ np.tanh(log_odds / 2))  # the condition E[(log p)′] = 0

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
-from . import _checks
+from ..arguments import as_finite
 from ._divergences import forward_kl, reverse_kl
-from ._mixture import Mixture, max_scale, scale_residual
+from ._mixture import Mixture, scale_bracket, scale_residual
 
 
 class Profile(NamedTuple):
@@ -24,40 +24,17 @@ def reverse_profile(loc: ArrayLike, weight: float, separation: float) -> Profile
 
     A narrow and a broad scale can both be local minima at one location. This takes the lower, so
     the scale can jump and the curve can have corners.
-
-    Parameters
-    ----------
-    loc
-        Means of q, of any shape.
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    Profile
     """
     p = Mixture.checked(weight, separation)
-    m = _checks.finite("loc", loc)
+    m = as_finite("loc", loc)
     s = np.reshape([_best_scale(p, one) for one in m.flat], m.shape)
     return Profile(m, s, reverse_kl(m, s, *p))
 
 
 def forward_profile(loc: ArrayLike, weight: float, separation: float) -> Profile:
-    """KL(p‖q) minimised over the scale of q, at each location: s² = E_p[(x − loc)²].
-
-    Parameters
-    ----------
-    loc
-        Means of q, of any shape.
-    weight, separation
-        The mixture's w, in (0, 1), and a, at least 0.
-
-    Returns
-    -------
-    Profile
-    """
+    """KL(p‖q) minimised over the scale of q, at each location: s² = E_p[(x − loc)²]."""
     p = Mixture.checked(weight, separation)
-    m = _checks.finite("loc", loc)
+    m = as_finite("loc", loc)
     s = np.sqrt(p.variance + (m - p.mean) ** 2)
     return Profile(m, s, forward_kl(m, s, *p))
 
@@ -65,7 +42,7 @@ def forward_profile(loc: ArrayLike, weight: float, separation: float) -> Profile
 def _best_scale(p: Mixture, m: float) -> float:
     offset, _ = p.log_odds(m, 1.0)
     # A dip too brief for this grid is too shallow to be the lowest.
-    grid = np.geomspace(0.9, max_scale(p.a), 16 + int(12 * np.log1p(p.a)))
+    grid = np.geomspace(*scale_bracket(p.a), 16 + int(12 * np.log1p(p.a)))
     rising = scale_residual(p.a, offset, grid) > 0
     minima = [
         brentq(lambda s: scale_residual(p.a, offset, s), grid[i], grid[i + 1])

@@ -33,9 +33,8 @@ def rule(centers: ArrayLike, offset: ArrayLike, slope: ArrayLike) -> tuple[np.nd
     edges = np.sort(np.concatenate([bumps, bend], axis=-1))[..., None]
     half = np.diff(edges, axis=-2) / 2
     shape = (*half.shape[:-2], half.shape[-2] * len(_NODES))
-    return (edges[..., :-1, :] + half * (_NODES + 1)).reshape(shape), (half * _WEIGHTS).reshape(
-        shape
-    )
+    nodes = edges[..., :-1, :] + half * (_NODES + 1)
+    return nodes.reshape(shape), (half * _WEIGHTS).reshape(shape)
 
 
 def normal_rule(offset: ArrayLike, slope: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
