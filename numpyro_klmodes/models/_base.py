@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
@@ -23,21 +23,10 @@ class Pieces(NamedTuple):
 
     @classmethod
     def concatenate(cls, parts: Sequence["Pieces"]) -> "Pieces":
-        """Put several sets of parts one after another."""
-        sites = parts[0].mean
-        return cls(
-            np.concatenate([part.log_mass for part in parts]),
-            {site: np.concatenate([part.mean[site] for part in parts]) for site in sites},
-            {site: np.concatenate([part.variance[site] for part in parts]) for site in sites},
-        )
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def take(self, index: np.ndarray) -> "Pieces":
-        """Select or reorder parts."""
-        return Pieces(
-            self.log_mass[index],
-            {site: value[index] for site, value in self.mean.items()},
-            {site: value[index] for site, value in self.variance.items()},
-        )
+        return jax.tree.map(lambda array: array[index], self)
 
     def pooled(self) -> "Pieces":
         """Merge all parts into one, by the law of total variance."""
@@ -54,8 +43,8 @@ class Pieces(NamedTuple):
 class ExactModel(ABC):
     """A NumPyro model, callable with no arguments, that knows its own posterior.
 
-    Models compare and hash by identity, as functions do. Every answer is a float64 NumPy value on
-    the constrained scale.
+    Every function in `klm.models` returns one. Models compare and hash by identity, as functions
+    do. Every answer is a float64 NumPy value on the constrained scale.
     """
 
     @abstractmethod
@@ -100,10 +89,3 @@ class ExactModel(ABC):
     def log_evidence(self) -> float:
         """Log of the integral of the model's joint density over its latent sites."""
         return float(logsumexp(self._modes.log_mass))
-
-
-def check_integer(name: str, value: int, minimum: int) -> int:
-    """Return `value` as an int, or raise if it is not an integer of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < minimum:
-        raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
-    return int(value)

@@ -29,15 +29,15 @@ class Components(NamedTuple):
         log_overlap = -(squared + np.linalg.slogdet(2 * np.pi * marginal).logabsdet) / 2
         return Components(self.log_weights + log_overlap, means, shrink @ self.covs)
 
-    def modes(self, site: str) -> Pieces:
-        """Pool the components whose means climb to the same peak."""
+    def modes(self) -> Pieces:
+        """Pool the components whose means climb to the same peak, as the site ``x``."""
         precisions = np.linalg.inv(self.covs)
         peaks = np.array([self._climb(start, precisions) for start in self.means])
         gaps = peaks[:, None] - peaks
         squared = np.einsum("lki,kij,lkj->lk", gaps, precisions, gaps)
         labels = np.argmax(squared < _SAME_PEAK**2, axis=1)
         variances = np.diagonal(self.covs, axis1=1, axis2=2)
-        pieces = Pieces(self.log_weights, {site: self.means}, {site: variances})
+        pieces = Pieces(self.log_weights, {"x": self.means}, {"x": variances})
         return Pieces.concatenate([pieces.take(labels == k).pooled() for k in np.unique(labels)])
 
     def _climb(self, point: np.ndarray, precisions: np.ndarray) -> np.ndarray:

@@ -2,46 +2,53 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from ._base import ExactModel, Pieces, check_integer
+from ..arguments import as_covariance, as_number, as_shaped, check_count
+from ._base import ExactModel, Pieces
 from ._components import Components
+
+_SUM_TOLERANCE = 1e-6  # room for weights that were normalised in float32
+_SPREAD_GROWTH = 1.02  # after each rejected mean, so that a crowded mixture still finds room
 
 
 @dataclass(frozen=True, eq=False)
 class TwoComponentMixture(ExactModel):
-    """See `two_component_mixture`."""
-
     weight: float
     separation: float
 
     @property
-    def _log_weights(self) -> np.ndarray:
-        return np.array([np.log(self.weight), np.log1p(-self.weight)])
-
-    @property
-    def _locs(self) -> np.ndarray:
-        return np.array([self.separation, -self.separation])
+    def _components(self) -> Components:
+        log_weights = np.array([np.log(self.weight), np.log1p(-self.weight)])
+        means = np.array([[self.separation], [-self.separation]])
+        return Components(log_weights, means, np.ones((2, 1, 1)))
 
     def __call__(self) -> None:
-        mixing = dist.Categorical(logits=self._log_weights)
-        numpyro.sample("x", dist.MixtureSameFamily(mixing, dist.Normal(self._locs, 1.0)))
+        log_weights, means, _ = self._components
+        mixing = dist.Categorical(logits=log_weights)
+        numpyro.sample("x", dist.MixtureSameFamily(mixing, dist.Normal(means.ravel(), 1.0)))
 
     def _solve(self) -> Pieces:
-        modes = Components(self._log_weights, self._locs[:, None], np.ones((2, 1, 1))).modes("x")
-        return Pieces(
-            modes.log_mass, {"x": modes.mean["x"][:, 0]}, {"x": modes.variance["x"][:, 0]}
-        )
+        return jax.tree.map(np.ravel, self._components.modes())
+
+
+def two_component_mixture(weight: float = 0.6, separation: float = 3.2) -> TwoComponentMixture:
+    """The mixture w·N(a, 1) + (1 − w)·N(−a, 1), on one scalar site ``x``.
+
+    `weight` is w, strictly between 0 and 1. `separation` is a, half the distance between the
+    components. When they are too close to give the density two peaks, they count as one mode.
+    """
+    weight = as_number("weight", weight, 0, 1)
+    return TwoComponentMixture(weight, as_number("separation", separation, 0, ends="[)"))
 
 
 @dataclass(frozen=True, eq=False)
 class CorrelatedGaussian(ExactModel):
-    """See `correlated_gaussian`."""
-
     cov: np.ndarray
     loc: np.ndarray
 
@@ -54,10 +61,18 @@ class CorrelatedGaussian(ExactModel):
         return Pieces(np.zeros(1), {"x": self.loc[None]}, {"x": np.diag(self.cov)[None]})
 
 
+def correlated_gaussian(cov: ArrayLike, mean: ArrayLike | None = None) -> CorrelatedGaussian:
+    """A multivariate Gaussian, on one vector site ``x``.
+
+    `cov` is symmetric positive definite, ``(dim, dim)``. `mean` is ``(dim,)``, and zero by default.
+    """
+    cov = as_covariance("cov", cov)
+    mean = np.zeros(len(cov)) if mean is None else mean
+    return CorrelatedGaussian(cov, as_shaped("mean", mean, (len(cov),)))
+
+
 @dataclass(frozen=True, eq=False)
 class GaussianMixture(ExactModel):
-    """See `gaussian_mixture`."""
-
     weights: np.ndarray
     means: np.ndarray
     covs: np.ndarray
@@ -78,48 +93,7 @@ class GaussianMixture(ExactModel):
         components = Components(np.log(self.weights), self.means, self.covs)
         if self.prior_scale is not None:
             components = components.times_prior(self.prior_scale)
-        return components.modes("x")
-
-
-def two_component_mixture(weight: float = 0.6, separation: float = 3.2) -> TwoComponentMixture:
-    """The mixture w·N(a, 1) + (1 − w)·N(−a, 1), on one scalar site ``x``.
-
-    Parameters
-    ----------
-    weight
-        The mass w of the component at ``+separation``, strictly between 0 and 1.
-    separation
-        Half the distance a between the components. When they are too close to give the density
-        two peaks, they count as one mode.
-
-    Returns
-    -------
-    ExactModel
-    """
-    return TwoComponentMixture(
-        _number("weight", weight, above=0, below=1), _number("separation", separation, at_least=0)
-    )
-
-
-def correlated_gaussian(cov: ArrayLike, mean: ArrayLike | None = None) -> CorrelatedGaussian:
-    """A multivariate Gaussian, on one vector site ``x``.
-
-    Parameters
-    ----------
-    cov
-        Symmetric positive-definite covariance, ``(dim, dim)``.
-    mean
-        The mean, ``(dim,)``. Zero by default.
-
-    Returns
-    -------
-    ExactModel
-    """
-    matrix = _covariance("cov", cov, ("dim", "dim"))
-    dim = len(matrix)
-    return CorrelatedGaussian(
-        matrix, _array("mean", np.zeros(dim) if mean is None else mean, (dim,))
-    )
+        return components.modes()
 
 
 def gaussian_mixture(
@@ -142,18 +116,14 @@ def gaussian_mixture(
         If given, the model is ``x ~ Normal(0, prior_scale)`` with the mixture's log density as a
         `numpyro.factor`, so draws from the prior do not show where the modes are. The prior
         shifts and reweights the components, and the exact answers allow for that.
-
-    Returns
-    -------
-    ExactModel
     """
-    weights = _array("weights", weights, ("component",))
-    if np.any(weights <= 0) or abs(weights.sum() - 1) > 1e-6:
+    weights = as_shaped("weights", weights, ("component",))
+    if np.any(weights <= 0) or abs(weights.sum() - 1) > _SUM_TOLERANCE:
         raise ValueError(f"`weights` must be positive and sum to 1, got {weights}.")
-    means = _array("means", means, (len(weights), "dim"))
-    covs = _covariance("covs", covs, (*means.shape, means.shape[1]))
+    means = as_shaped("means", means, (len(weights), "dim"))
+    covs = as_covariance("covs", covs, (*means.shape, means.shape[1]))
     if prior_scale is not None:
-        prior_scale = _number("prior_scale", prior_scale, above=0)
+        prior_scale = as_number("prior_scale", prior_scale, 0)
     return GaussianMixture(weights / weights.sum(), means, covs, prior_scale)
 
 
@@ -187,18 +157,15 @@ def random_gaussian_mixture(
         Least Mahalanobis distance between two means, under the pair's average covariance.
     prior_scale
         Standard deviation of the Normal prior on ``x``.
-
-    Returns
-    -------
-    ExactModel
     """
-    rng = np.random.default_rng(check_integer("seed", seed, 0))
-    dim = check_integer("dim", dim, 1)
-    count = check_integer("num_components", num_components, 1)
-    min_mass = _number("min_mass", min_mass, above=0, below=1 / count)
-    spread = _number("spread", spread, above=0)
-    min_distance = _number("min_distance", min_distance, at_least=0)
-    prior_scale = _number("prior_scale", prior_scale, above=0)
+    check_count("`seed`", seed, 0)
+    check_count("`dim`", dim)
+    check_count("`num_components`", num_components)
+    rng, count = np.random.default_rng(seed), num_components
+    min_mass = as_number("min_mass", min_mass, 0, 1 / count)
+    spread = as_number("spread", spread, 0)
+    min_distance = as_number("min_distance", min_distance, 0, ends="[)")
+    prior_scale = as_number("prior_scale", prior_scale, 0)
 
     axes = np.linalg.qr(rng.normal(size=(count, dim, dim))).Q
     roots = axes * np.exp(rng.uniform(np.log(0.4), np.log(1.6), size=(count, 1, dim)))
@@ -227,53 +194,5 @@ def _separated_means(
         if np.all(squared >= min_distance**2):
             means = np.vstack([means, candidate])
         else:
-            spread *= 1.02
+            spread *= _SPREAD_GROWTH
     return means
-
-
-def _array(name: str, value: ArrayLike, shape: tuple[int | str, ...]) -> np.ndarray:
-    """A finite, read-only float64 copy. A string in `shape` allows any positive length."""
-    try:
-        array = np.array(value, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`{name}` must be numeric, got {value!r}.") from error
-    if array.ndim != len(shape) or not all(
-        got > 0 if isinstance(wanted, str) else got == wanted
-        for got, wanted in zip(array.shape, shape, strict=True)
-    ):
-        expected = str(shape).replace("'", "")
-        raise ValueError(f"`{name}` must have shape {expected}, got {array.shape}.")
-    if not np.all(np.isfinite(array)):
-        raise ValueError(f"`{name}` must be finite, got {value!r}.")
-    array.flags.writeable = False
-    return array
-
-
-def _number(
-    name: str,
-    value: float,
-    *,
-    above: float = -np.inf,
-    at_least: float = -np.inf,
-    below: float = np.inf,
-) -> float:
-    number = float(_array(name, value, ()))
-    if number < at_least:
-        raise ValueError(f"`{name}` must be at least {at_least:g}, got {number}.")
-    if not above < number < below:
-        raise ValueError(f"`{name}` must lie in ({above:g}, {below:g}), got {number}.")
-    return number
-
-
-def _covariance(name: str, value: ArrayLike, shape: tuple[int | str, ...]) -> np.ndarray:
-    cov = _array(name, value, shape)
-    if cov.shape[-1] != cov.shape[-2]:
-        raise ValueError(f"`{name}` must be square, got shape {cov.shape}.")
-    try:
-        sd = np.linalg.norm(np.linalg.cholesky(cov), axis=-1, keepdims=True)
-    except np.linalg.LinAlgError as error:
-        raise ValueError(f"`{name}` must be positive definite.") from error
-    # Judged as a correlation, with room for a matrix that was built in float32.
-    if np.any(np.abs(cov - cov.mT) > 1e-5 * sd * sd.mT):
-        raise ValueError(f"`{name}` must be symmetric.")
-    return cov

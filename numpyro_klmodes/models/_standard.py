@@ -12,12 +12,14 @@ import numpyro
 import numpyro.distributions as dist
 from scipy.special import gammaln, roots_legendre
 
-from ._base import ExactModel, Pieces, check_integer
+from ..arguments import check_count
+from ._base import ExactModel, Pieces
 
 # Rubin (1981): estimated coaching effects and their standard errors.
 _EFFECTS = np.array([28.0, 8.0, -3.0, 7.0, -1.0, 1.0, 18.0, 12.0])
 _ERRORS = np.array([15.0, 10.0, 16.0, 11.0, 9.0, 11.0, 10.0, 18.0])
 _SCHOOLS_PRIOR_SCALE = 5.0
+_LOG_TAU_RANGE = (-30.0, 10.0)  # leaves out less than 1e-13 of the mass
 
 _EGGBOX_PERIODS = 5  # the box is this many times 2π wide
 
@@ -25,6 +27,8 @@ _SHELL_RADIUS = 2.0
 _SHELL_WIDTH = 0.1
 _SHELL_OFFSET = 3.5
 _SHELL_BOUND = 6.0
+
+_WELL_BOUND = 5.0  # the density there is over 400 nats below its peaks
 
 _FUNNEL_SCALE = 3.0
 _FUNNEL_SIZE = 9
@@ -37,14 +41,12 @@ def _nodes(low: float, high: float, count: int = 400) -> tuple[np.ndarray, np.nd
     return low + half * (nodes + 1), np.log(half * weights)
 
 
-def _point_masses(log_mass: np.ndarray, x: np.ndarray) -> Pieces:
-    return Pieces(log_mass, {"x": x}, {"x": np.zeros_like(x)})
+def _pooled_nodes(log_mass: np.ndarray, x: np.ndarray) -> Pieces:
+    return Pieces(log_mass, {"x": x}, {"x": np.zeros_like(x)}).pooled()
 
 
 @dataclass(frozen=True, eq=False)
 class EightSchools(ExactModel):
-    """See `eight_schools`."""
-
     centered: bool
 
     def __call__(self) -> None:
@@ -60,7 +62,7 @@ class EightSchools(ExactModel):
 
     def _solve(self) -> Pieces:
         # Given tau everything else is Gaussian, which leaves one integral, over log tau.
-        log_tau, log_weights = _nodes(-30.0, 10.0)
+        log_tau, log_weights = _nodes(*_LOG_TAU_RANGE)
         tau, scale = np.exp(log_tau), _SCHOOLS_PRIOR_SCALE
         marginal = _ERRORS**2 + tau[:, None] ** 2  # the variance of each y, given mu and tau
         mu_variance = 1 / (scale**-2 + np.sum(1 / marginal, axis=1))
@@ -87,10 +89,19 @@ class EightSchools(ExactModel):
         return Pieces(log_weights + log_tau + log_prior + log_likelihood, mean, variance).pooled()
 
 
+def eight_schools(centered: bool = False) -> EightSchools:
+    """Rubin's eight schools, with ``mu ~ Normal(0, 5)`` and ``tau ~ HalfCauchy(5)``. One mode.
+
+    If `centered`, ``theta`` is sampled directly, which makes a funnel. Otherwise it is the
+    deterministic site ``mu + tau * z``, and the answers cover ``z`` as well.
+    """
+    if not isinstance(centered, bool | np.bool_):
+        raise ValueError(f"`centered` must be True or False, got {centered!r}.")
+    return EightSchools(bool(centered))
+
+
 @dataclass(frozen=True, eq=False)
 class Eggbox(ExactModel):
-    """See `eggbox`."""
-
     @staticmethod
     def _log_likelihood(xp: ModuleType, x: Any) -> Any:
         return (2 + xp.cos(x[..., 0] / 2) * xp.cos(x[..., 1] / 2)) ** 5
@@ -106,7 +117,7 @@ class Eggbox(ExactModel):
         nodes, log_weights = _nodes(0.0, np.pi, 100)
         x = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 2)
         log_mass = np.add.outer(log_weights, log_weights).ravel() - 2 * np.log(side)
-        quarter = _point_masses(log_mass + self._log_likelihood(np, x), x).pooled()
+        quarter = _pooled_nodes(log_mass + self._log_likelihood(np, x), x)
 
         modes = []
         for i, j in product(range(_EGGBOX_PERIODS + 1), repeat=2):
@@ -119,10 +130,16 @@ class Eggbox(ExactModel):
         return Pieces.concatenate(modes)
 
 
+def eggbox() -> Eggbox:
+    """The eggbox: log likelihood (2 + cos(x₀/2)·cos(x₁/2))⁵ under a uniform prior on (0, 10π)².
+
+    The site ``x`` has length 2. Of the 18 modes, the bounds cut eight in half and two to a quarter.
+    """
+    return Eggbox()
+
+
 @dataclass(frozen=True, eq=False)
 class GaussianShells(ExactModel):
-    """See `gaussian_shells`."""
-
     dim: int
 
     @property
@@ -152,10 +169,18 @@ class GaussianShells(ExactModel):
         return Pieces(np.repeat(spheres.log_mass, 2), {"x": self._centers}, {"x": variance})
 
 
+def gaussian_shells(dim: int = 2) -> GaussianShells:
+    """Two thin spherical shells under a uniform prior on (−6, 6) in each dimension.
+
+    The shells have radius 2 and width 0.1, and are centred at ±3.5 on the first axis. Each is one
+    mode, although it has no density at its own mean. The site ``x`` has length `dim`, at least 2.
+    """
+    check_count("`dim`", dim, 2)
+    return GaussianShells(int(dim))
+
+
 @dataclass(frozen=True, eq=False)
 class DoubleWell(ExactModel):
-    """See `double_well`."""
-
     @staticmethod
     def _log_density(x: Any) -> Any:
         return -(x**4) + 6 * x**2 + x / 2
@@ -166,16 +191,21 @@ class DoubleWell(ExactModel):
 
     def _solve(self) -> Pieces:
         valley = np.median(self._log_density(np.polynomial.Polynomial([0, 1])).deriv().roots())
-        wells = [_nodes(-5.0, valley), _nodes(valley, 5.0)]
-        return Pieces.concatenate(
-            [_point_masses(log_w + self._log_density(x), x).pooled() for x, log_w in wells]
-        )
+        wells = [_nodes(-_WELL_BOUND, valley), _nodes(valley, _WELL_BOUND)]
+        modes = [_pooled_nodes(log_weights + self._log_density(x), x) for x, log_weights in wells]
+        return Pieces.concatenate(modes)
+
+
+def double_well() -> DoubleWell:
+    """The unnormalised log density −x⁴ + 6x² + x/2, on a scalar site ``x`` with a flat prior.
+
+    The two modes meet at the lowest point of the density between them.
+    """
+    return DoubleWell()
 
 
 @dataclass(frozen=True, eq=False)
 class Funnel(ExactModel):
-    """See `funnel`."""
-
     def __call__(self) -> None:
         v = numpyro.sample("v", dist.Normal(0.0, _FUNNEL_SCALE))
         numpyro.sample("x", dist.Normal(0.0, jnp.exp(v / 2)).expand([_FUNNEL_SIZE]).to_event(1))
@@ -189,71 +219,6 @@ class Funnel(ExactModel):
         )
 
 
-def eight_schools(centered: bool = False) -> EightSchools:
-    """Rubin's eight schools, with ``mu ~ Normal(0, 5)`` and ``tau ~ HalfCauchy(5)``. One mode.
-
-    Parameters
-    ----------
-    centered
-        Whether ``theta`` is sampled directly, which makes a funnel. Otherwise it is the
-        deterministic site ``mu + tau * z``, and the answers cover ``z`` as well.
-
-    Returns
-    -------
-    ExactModel
-    """
-    if not isinstance(centered, bool | np.bool_):
-        raise ValueError(f"`centered` must be True or False, got {centered!r}.")
-    return EightSchools(bool(centered))
-
-
-def eggbox() -> Eggbox:
-    """The eggbox: log likelihood (2 + cos(x₀/2)·cos(x₁/2))⁵ under a uniform prior on (0, 10π)².
-
-    The site ``x`` has length 2. Of the 18 modes, the bounds cut eight in half and two to a quarter.
-
-    Returns
-    -------
-    ExactModel
-    """
-    return Eggbox()
-
-
-def gaussian_shells(dim: int = 2) -> GaussianShells:
-    """Two thin spherical shells under a uniform prior on (−6, 6) in each dimension.
-
-    The shells have radius 2 and width 0.1, and are centred at ±3.5 on the first axis. Each is one
-    mode, although it has no density at its own mean.
-
-    Parameters
-    ----------
-    dim
-        Length of the site ``x``, at least 2.
-
-    Returns
-    -------
-    ExactModel
-    """
-    return GaussianShells(check_integer("dim", dim, 2))
-
-
-def double_well() -> DoubleWell:
-    """The unnormalised log density −x⁴ + 6x² + x/2, on a scalar site ``x`` with a flat prior.
-
-    The two modes meet at the lowest point of the density between them.
-
-    Returns
-    -------
-    ExactModel
-    """
-    return DoubleWell()
-
-
 def funnel() -> Funnel:
-    """Neal's funnel: ``v ~ Normal(0, 3)`` and nine ``x ~ Normal(0, exp(v / 2))``. One mode.
-
-    Returns
-    -------
-    ExactModel
-    """
+    """Neal's funnel: ``v ~ Normal(0, 3)`` and nine ``x ~ Normal(0, exp(v / 2))``. One mode."""
     return Funnel()
