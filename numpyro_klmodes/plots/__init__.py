@@ -2,7 +2,8 @@
 
 `overview` is what every result's ``plot()`` draws. The other functions are its panels: each draws
 on `ax`, or on a new figure, and returns its axes. Those that take a `Report` take a `Comparison`
-too, and then draw every guide.
+too, and then draw every guide. `var_names` holds sites, or row labels such as ``"beta[0]"``, and
+is all rows by default. `legend` is whether to name the guides and the posterior.
 """
 
 try:

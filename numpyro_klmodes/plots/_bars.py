@@ -6,21 +6,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..results.reference import Reference
+from ..arguments import check_count
 from ..results.report import CAUSES, Report
-from ._inputs import checked_limit, reports_of
-from ._style import (
-    GREY,
-    POSTERIOR,
-    Look,
-    ink,
-    label_at,
-    legend_above,
-    name_rows,
-    panel,
-    say,
-    slots,
-)
+from ._inputs import reports_of
+from ._style import GREY, POSTERIOR, Look, ink, label_at, legend_above, name_rows, panel, say, slots
+
+_EMPTY_MODE = 0.005  # of the tallest bar: any lower and a bar cannot be seen
+_ZERO_CAUSE = 1e-9  # nats; less is rounding
 
 
 def mode_masses(
@@ -28,30 +20,17 @@ def mode_masses(
 ) -> Axes:
     """Plot the posterior's mass in each mode beside the guide's, with two standard errors.
 
-    Parameters
-    ----------
-    result
-        A `Report`, a `Comparison` or a `Reference`.
-    max_modes
-        Modes to show: those with the most mass under the posterior or any guide. The rest are
-        added up in a last group of bars.
-    legend
-        Whether to name the bars.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
+    `result` is a `Report`, a `Comparison` or a `Reference`. The `max_modes` with the most mass
+    under the posterior or any guide are shown, and the rest are added up in a last group of bars.
     """
-    reports = [] if isinstance(result, Reference) else reports_of(result)
+    check_count("max_modes", max_modes)
+    reports = reports_of(result)
     modes = reports[0].modes if reports else result.modes
     series = [("posterior", POSTERIOR, modes, "posterior_mass")]
     series += [(r.guide_name, Look.of(i), r.modes, "guide_mass") for i, r in enumerate(reports)]
     masses = np.array([table[column] for *_, table, column in series], float)
     ranked = np.argsort(-np.fmax.reduce(masses), kind="stable")
-    count = checked_limit("max_modes", max_modes)
-    shown, rest = np.sort(ranked[:count]), ranked[count:]
+    shown, rest = np.sort(ranked[:max_modes]), ranked[max_modes:]
     labels = [*map(str, modes.index[shown]), *[f"{len(rest):,}\nmore"] * bool(len(rest))]
 
     ax, (offsets, room), entries = panel(ax), slots(len(series)), []
@@ -63,7 +42,7 @@ def mode_masses(
         ends = ((mass[shown] + sign * reach).clip(0, 1) for sign in (-1, 1))
         ax.vlines(x[: len(shown)], *ends, color=ink(), lw=1)
         # An empty mode is the main finding, so it gets a mark where its bar would be.
-        empty = x[heights < 0.005 * np.nanmax(masses, initial=0)]
+        empty = x[heights < _EMPTY_MODE * np.nanmax(masses, initial=0)]
         if len(empty):
             ax.plot(empty, 0 * empty, look.marker, color=look.colour, ms=3.5, clip_on=False)
     ax.set_xticks(range(len(labels)), labels)
@@ -76,22 +55,10 @@ def mode_masses(
 def kl_causes(result: Any, *, legend: bool = True, ax: Axes | None = None) -> Axes:
     """Plot KL(q‖p) and the causes that sum to it, with two standard errors.
 
-    A cause that is absent or exactly zero for every guide is left out.
-
-    Parameters
-    ----------
-    result
-        A `Report` or a `Comparison`.
-    legend
-        Whether to name the guides.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
+    `result` is a `Report` or a `Comparison`. A cause that is absent or exactly zero for every guide
+    is left out.
     """
-    reports = reports_of(result)
+    reports = reports_of(result, needs_guide=True)
     names = _terms(reports)
     ax = panel(ax, height=1.2 + causes_height(reports))
     ax.set_xlabel("KL(q‖p), nats")
@@ -123,7 +90,7 @@ def kl_causes(result: Any, *, legend: bool = True, ax: Axes | None = None) -> Ax
 
 def _terms(reports: list[Report]) -> list[str]:
     """The total, and each cause that applies: `modes` is exactly 0 with one mode, for instance."""
-    present = {name for r in reports for name, value in r.kl.causes.items() if abs(value) > 1e-9}
+    present = {name for r in reports for name, kl in r.kl.causes.items() if abs(kl) > _ZERO_CAUSE}
     return ["total", *(name for name in CAUSES if name in present)]
 
 

@@ -3,8 +3,11 @@
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-_FEW_VALUES = 20
-_BINS, _GRID = 1024, 160
+_FEW_VALUES = 20  # up to this many distinct values read better as bars than as a curve
+_BINS, _GRID = 1024, 160  # for a curve, and for each side of a surface
+_FAINTEST = 100  # times lower than the median density, a curve is lost in the axis
+_RIDGE = 0.5  # the squared correlation above which smoothing along the axes fattens a cloud
+_COLLINEAR = 1e-9  # a shear that leaves this share of the range has left only rounding
 
 
 def is_discrete(draws: np.ndarray) -> bool:
@@ -17,7 +20,7 @@ def visible_range(draws: np.ndarray) -> tuple[float, float]:
     gaps = np.diff(edges)
     if not gaps.any():
         return edges[0], edges[-1]
-    dense = np.flatnonzero(gaps <= 100 * np.median(gaps[gaps > 0]))
+    dense = np.flatnonzero(gaps <= _FAINTEST * np.median(gaps[gaps > 0]))
     low, high = np.quantile(draws, [0.05, 0.95])
     return min(edges[dense[0]], low), max(edges[dense[-1] + 1], high)
 
@@ -51,10 +54,10 @@ def surface(points: np.ndarray, masses: list[float]) -> tuple[np.ndarray, np.nda
     # Smoothing along the axes would fatten a thin ridge, so shear the ridge flat first.
     low, high = np.quantile(points, [0.01, 0.99], axis=1, keepdims=True)
     cov = np.cov(points[:, ((points >= low) & (points <= high)).all(axis=0)])
-    ridge = cov[0, 1] ** 2 > 0.5 * cov[0, 0] * cov[1, 1]
+    ridge = cov[0, 1] ** 2 > _RIDGE * cov[0, 0] * cov[1, 1]
     slope = cov[0, 1] / cov[0, 0] if ridge else 0.0
     x, y = points[0], points[1] - slope * points[0]
-    if np.ptp(y) <= 1e-9 * np.ptp(points[1]):  # one is a linear function of the other
+    if np.ptp(y) <= _COLLINEAR * np.ptp(points[1]):
         slope, y = 0.0, points[1]
     edges = [_grid(axis, _GRID, margin=0.1) for axis in (x, y)]
     counts = np.histogram2d(x, y, edges)[0]
@@ -64,8 +67,5 @@ def surface(points: np.ndarray, masses: list[float]) -> tuple[np.ndarray, np.nda
     enclosed = np.cumsum(counts.ravel()[downhill]) / len(x)
     cells = enclosed.searchsorted(np.minimum(masses, enclosed[-1]))
     across, up = np.meshgrid(*map(_centres, edges), indexing="ij")
-    return (
-        np.array([across, up + slope * across]),
-        heights,
-        np.unique(heights.flat[downhill[cells]]),
-    )
+    levels = np.unique(heights.flat[downhill[cells]])
+    return np.array([across, up + slope * across]), heights, levels

@@ -1,7 +1,7 @@
 """The guide's draws laid over the posterior's."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,20 +10,20 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from ..arguments import check_count
 from ..render.text import shortened
 from ._density import curve, is_discrete, surface, visible_range
-from ._inputs import Rows, checked_limit
+from ._inputs import Rows
 from ._style import GREY, POSTERIOR, VERBATIM, Look, add_legend, legend_above, panel, say, slots
 
 _MASSES = [0.5, 0.9]
 _TALLEST = 6  # posterior peaks; a very narrow guide runs off the top instead of flattening it
-_FILL = 0.35
-_MAX_DOTS = 500
+_FILL = 0.35  # opacity of the posterior
+_MAX_DOTS = 500  # more would hide the other guides
+_MARGIN = 0.04  # of the range, on each side
 
 
-class _Series(NamedTuple):
-    look: Look
-    draws: np.ndarray  # (row, draw), all finite
+_Series = dict[Look, np.ndarray]  # the finite draws of the posterior and each guide, as (row, draw)
 
 
 def marginals(
@@ -36,32 +36,19 @@ def marginals(
 ) -> np.ndarray:
     """Plot the guide's density over the posterior's, one panel for each of the worst rows.
 
-    A row with few distinct values shows the share of each. A point mass is a vertical line.
+    `result` is a `Report`, a `Comparison` or a `Reference`. A row with few distinct values shows
+    the share of each. A point mass is a vertical line.
 
-    Parameters
-    ----------
-    result
-        A `Report`, a `Comparison` or a `Reference`.
-    var_names
-        Sites, or row labels such as ``"beta[0]"``. By default, all rows.
-    max_rows
-        The most panels to make, if `ax` is not given.
-    legend
-        Whether to name the curves.
-    ax
-        One axes or several, which sets how many rows are drawn. By default, a new figure.
-
-    Returns
-    -------
-    ndarray of Axes
-        Those that were drawn on, in one dimension.
+    `ax` is one axes or several, which sets how many rows are drawn. Without it, a new figure has up
+    to `max_rows` panels. Returns the axes that were drawn on, in a one-dimensional array.
     """
     rows = Rows(result)
     order = rows.select(var_names)
     if not order:
         raise ValueError("This reference has no draws to plot.")
     if ax is None:
-        count = min(len(order), checked_limit("max_rows", max_rows))
+        check_count("max_rows", max_rows)
+        count = min(len(order), max_rows)
         across, down = min(count, 3), -(-count // 3)
         size = (max(3.2 * across, 5), 0.6 + 2.2 * down)
         figure = plt.figure(figsize=size, layout="constrained")
@@ -86,21 +73,8 @@ def pair(
 ) -> Axes:
     """Plot the contours that hold 50% and 90% of the posterior and of the guide, for two rows.
 
-    Parameters
-    ----------
-    result
-        A `Report`, a `Comparison` or a `Reference`.
-    var_names
-        Two row labels, or sites to choose two rows from. By default, the worst row and the one
-        most correlated with it.
-    legend
-        Whether to name the contours.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
+    `result` is a `Report`, a `Comparison` or a `Reference`. `var_names` is two row labels, or sites
+    to choose two rows from: by default, the worst row and the one most correlated with it.
     """
     rows = Rows(result)
     chosen = rows.select(var_names)
@@ -141,24 +115,22 @@ def pair_of(rows: Rows, var_names: str | Sequence[str] | None) -> list[int]:
     return []
 
 
-def _series(rows: Rows, chosen: list[int]) -> list[_Series]:
+def _series(rows: Rows, chosen: list[int]) -> _Series:
     looks = [POSTERIOR, *map(Look.of, range(len(rows.guides)))]
-    series = []
+    series = {}
     for look, sites in zip(looks, [rows.posterior, *rows.guides], strict=True):
         draws = np.array([rows.draws(sites, row) for row in chosen])
         draws = draws[:, np.isfinite(draws).all(axis=0)]
         if draws.size:
-            series.append(_Series(look, draws))
+            series[look] = draws
     return series
 
 
-def _view(series: list[_Series], axis: int, margin: float) -> tuple[float, float]:
-    ends = [
-        (d.min(), d.max()) if is_discrete(d) else visible_range(d)
-        for d in (each.draws[axis] for each in series)
-    ]
+def _view(series: _Series, axis: int) -> tuple[float, float]:
+    along = (draws[axis] for draws in series.values())
+    ends = [(x.min(), x.max()) if is_discrete(x) else visible_range(x) for x in along]
     low, high = np.min(ends), np.max(ends)
-    room = margin * ((high - low) or abs(low) or 1)
+    room = _MARGIN * ((high - low) or abs(low) or 1)
     return low - room, high + room
 
 
@@ -171,13 +143,13 @@ def draw_marginal(ax: Axes, rows: Rows, row: int) -> None:
         say(ax, "No finite draws.")
         return
     ax.xaxis.set_major_locator(MaxNLocator(4))
-    if all(is_discrete(each.draws) for each in series):
+    if all(map(is_discrete, series.values())):
         _shares(ax, series)
         return
-    ax.set(xlim=_view(series, 0, 0.04), yticks=[])
+    ax.set(xlim=_view(series, 0), yticks=[])
     ax.spines["left"].set_visible(False)
     peaks = []
-    for look, (draws,) in series:
+    for look, (draws,) in series.items():
         if is_discrete(draws):
             for value in np.unique(draws):
                 ax.axvline(value, lw=1.5, **look.line)
@@ -188,15 +160,15 @@ def draw_marginal(ax: Axes, rows: Rows, row: int) -> None:
             ax.fill_between(x, density, color=GREY, alpha=_FILL + 0.1, lw=0, gid="posterior")
         else:
             ax.plot(x, density, lw=1.5, gid="guide", **look.line)
-    tallest = _TALLEST * peaks[0] if series[0].look is POSTERIOR else np.inf
+    tallest = _TALLEST * peaks[0] if POSTERIOR in series else np.inf
     ax.set_ylim(0, 1.05 * min(max(peaks), tallest))
 
 
-def _shares(ax: Axes, series: list[_Series]) -> None:
-    values = np.unique(np.concatenate([each.draws[0] for each in series]))
+def _shares(ax: Axes, series: _Series) -> None:
+    values = np.unique(np.hstack(list(series.values())))
     gap = np.diff(values).min() if len(values) > 1 else abs(values[0]) or 1.0
     offsets, room = slots(len(series), 0.6 * max(gap, np.ptp(values) / 40))
-    for (look, (draws,)), offset in zip(series, offsets, strict=True):
+    for (look, (draws,)), offset in zip(series.items(), offsets, strict=True):
         own, counts = np.unique(draws, return_counts=True)
         ax.bar(own + offset, counts / len(draws), room, **look.bar)
     ax.set(ylabel="share of draws", xlim=(values[0] - gap, values[-1] + gap))
@@ -211,7 +183,7 @@ def draw_pair(ax: Axes, rows: Rows, chosen: list[int]) -> None:
     if not series:
         say(ax, "No finite draws.")
         return
-    for look, points in series:
+    for look, points in series.items():
         if any(map(is_discrete, points)):  # no density in the plane, so show the draws
             dots = np.unique(points[:, :: -(-points.shape[1] // _MAX_DOTS)], axis=1)
             size = 6 if is_discrete(dots) else 2
@@ -223,5 +195,5 @@ def draw_pair(ax: Axes, rows: Rows, chosen: list[int]) -> None:
                 ax.contourf(*mesh, heights, [level, np.inf], colors=GREY, alpha=_FILL)
         else:
             ax.contour(*mesh, heights, levels, colors=look.colour, linestyles=look.dash)
-    ax.set(xlim=_view(series, 0, 0.04), ylim=_view(series, 1, 0.04))
+    ax.set(xlim=_view(series, 0), ylim=_view(series, 1))
     ax.locator_params(nbins=4)

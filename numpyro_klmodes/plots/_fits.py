@@ -6,37 +6,25 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ..arguments import check_count
 from ..render.text import number, shortened
 from ..results.fit import Fit
-from ._inputs import checked_limit
 from ._style import GREY, Look, label_at, name_rows, panel, say
 
 _SUMMARY_COLUMNS = 4  # of `Fit.optima`; taken by position, as a site may be named "starts"
-_MAX_POINTS = 1000
+_MAX_POINTS = 1000  # more than a panel has pixels across
 
 
 def optima(fit: Fit, *, max_optima: int = 12, ax: Axes | None = None) -> Axes:
     """Plot how many starts reached each optimum, best ELBO first.
 
     Each is named by the mean of the scalar that differs most between them. One that did not
-    converge is hatched.
-
-    Parameters
-    ----------
-    fit
-        A `Fit`.
-    max_optima
-        Optima to show. The starts of the rest are added up in a last bar.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
+    converge is hatched. The starts of those beyond `max_optima` are added up in a last bar.
     """
-    table, count = _checked(fit).optima, checked_limit("max_optima", max_optima)
-    summary, means = table.iloc[:, :_SUMMARY_COLUMNS], table.iloc[:count, _SUMMARY_COLUMNS:]
-    shown, rest = summary.iloc[:count], summary.iloc[count:]
+    check_count("max_optima", max_optima)
+    table = _checked(fit).optima
+    summary, means = table.iloc[:, :_SUMMARY_COLUMNS], table.iloc[:max_optima, _SUMMARY_COLUMNS:]
+    shown, rest = summary.iloc[:max_optima], summary.iloc[max_optima:]
     ax = panel(ax, height=1.0 + 0.3 * (len(shown) + 1))
     labels = [str(index) for index in shown.index]
     if means.shape[1]:
@@ -58,19 +46,7 @@ def optima(fit: Fit, *, max_optima: int = 12, ax: Axes | None = None) -> Axes:
 
 
 def losses(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """Plot the SVI loss of the start that led to a fit, scaled to show how it ends.
-
-    Parameters
-    ----------
-    fit
-        A `Fit`.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
-    """
+    """Plot the SVI loss of the start that led to a fit, scaled to show how it ends."""
     values, ax = np.asarray(_checked(fit).losses, float), panel(ax)
     ax.set(xlabel="SVI step", ylabel="loss")
     steps = np.flatnonzero(np.isfinite(values))

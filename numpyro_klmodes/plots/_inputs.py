@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,11 @@ from ..results.verdicts import Verdict
 Sites = Mapping[str, np.ndarray]  # as (chain, draw, ...)
 
 
-def reports_of(result: Any) -> list[Report]:
+def reports_of(result: Any, *, needs_guide: bool = False) -> list[Report]:
+    if isinstance(result, Reference):
+        if needs_guide:
+            raise TypeError("This plot takes a Report or a Comparison: a Reference has no guide.")
+        return []
     if isinstance(result, Comparison):
         return list(result.values())
     report = result.report if isinstance(result, Fit) else result
@@ -31,17 +34,11 @@ def reports_of(result: Any) -> list[Report]:
     return [report]
 
 
-def checked_limit(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    return value
-
-
 class Rows:
     """The scalars of a result. They go by position, because the user's coords may repeat."""
 
-    def __init__(self, result: Any) -> None:
-        self.reports = [] if isinstance(result, Reference) else reports_of(result)
+    def __init__(self, result: Any, *, needs_guide: bool = False) -> None:
+        self.reports = reports_of(result, needs_guide=needs_guide)
         self.guides: list[Sites] = [report._samples["guide"] for report in self.reports]
         self.posterior: Sites = (
             self.reports[0]._samples["reference"] if self.reports else result.samples

@@ -7,33 +7,32 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from ..arguments import check_count
 from ..render.summary import blocks
 from ..render.text import shortened
 from ..results.comparison import Comparison
 from ..results.fit import Fit
-from ..results.reference import Reference
 from ..results.verdicts import Finding
 from ._bars import causes_height, kl_causes, mode_masses
 from ._draws import draw_marginal, draw_pair, key, pair_of
 from ._fits import losses, optima
-from ._inputs import Rows, checked_limit
+from ._inputs import Rows
 from ._rows import mean_shifts, rows_height, sd_ratios
 from ._style import MEDIUM, VERBATIM, add_legend, panel
 
 _WIDTH = 9.5  # inches
 _CHARACTERS, _LINE = 134, 0.19  # in a line of text, and its height in inches
-_ACROSS = 4
+_ACROSS = 4  # panels that fit side by side
 
 
 class _Band(NamedTuple):
-    """Panels side by side."""
+    """Panels side by side, each a function of `ax`."""
 
     height: float
-    panels: Sequence[Callable[[Axes], Any]]
+    panels: Sequence[Callable]
     share_rows: bool = False
 
 
@@ -46,45 +45,36 @@ def overview(
     and, with several modes, `mode_masses`. A `Reference` gets those that need no guide. A `Fit`
     gets `optima` and `losses`, or its report's figure if it came from `repair`.
 
-    Parameters
-    ----------
-    result
-        A `Report`, a `Comparison`, a `Fit` or a `Reference`.
-    var_names
-        Sites, or row labels such as ``"beta[0]"``, to draw. The verdict stays that of all rows.
-    max_rows
-        Rows to name in the sd ratios and mean shifts, or optima to show.
-
-    Returns
-    -------
-    Figure
+    `var_names` is the sites, or row labels such as ``"beta[0]"``, to draw; the verdict stays that
+    of all rows. `max_rows` is how many rows to name in the sd ratios and mean shifts, or optima to
+    show.
     """
-    checked_limit("max_rows", max_rows)
+    check_count("max_rows", max_rows)
     if isinstance(result, Fit) and result.report is None:
         if var_names is not None:
             raise ValueError("A Fit's figure has no rows for var_names; plot its audit instead.")
-        panels: list[Callable] = [lambda ax: optima(result, max_optima=max_rows, ax=ax)]
-        panels += [lambda ax: losses(result, ax=ax)] * bool(len(result.losses))
+        panels: list[Callable] = [partial(optima, result, max_optima=max_rows)]
+        panels += [partial(losses, result)] * bool(len(result.losses))
         return _compose(result, [_Band(max(2.4, 0.3 * min(len(result.optima), max_rows)), panels)])
 
     result = result.report if isinstance(result, Fit) else result
     rows = Rows(result)
     order, guides, bands = rows.select(var_names), len(rows.reports), []
     if guides:
-        panels = [
-            _bound(plot, result, var_names=var_names, max_rows=max_rows)
-            for plot in (sd_ratios, mean_shifts)
-        ]
+        options: dict[str, Any] = {"max_rows": max_rows, "legend": False}
+        panels = [partial(plot, result, var_names, **options) for plot in (sd_ratios, mean_shifts)]
         bands.append(_Band(rows_height(min(len(order), max_rows + 1), guides), panels, True))
     both = pair_of(rows, var_names)
     shown = order[: _ACROSS - bool(both)]
     draws: list[Callable] = [partial(draw_marginal, rows=rows, row=row) for row in shown]
     draws += [partial(draw_pair, rows=rows, chosen=both)] * bool(both)
-    modes = result.modes if isinstance(result, Reference) else rows.reports[0].modes
-    bars = [_bound(mode_masses, result, max_modes=10)] * (len(modes) > 1 or not draws)
+    modes = rows.reports[0].modes if guides else result.modes
+    bars: list[Callable] = []
+    if len(modes) > 1 or not draws:
+        bars.append(partial(mode_masses, result, max_modes=10, legend=False))
     # The text above says why there is no KL, so an empty panel need not.
     if any(math.isfinite(v) for r in rows.reports for v in r.kl.causes.values()):
-        bars.append(_bound(kl_causes, result))
+        bars.append(partial(kl_causes, result, legend=False))
     bars_height = max(0.6 + causes_height(rows.reports), 1.8)
     if len(draws) + len(bars) < _ACROSS:
         bands.append(_Band(0.6 + bars_height, draws + bars))
@@ -96,10 +86,6 @@ def overview(
         pairs = zip(verdicts, entries[-guides:], strict=True)
         entries[-guides:] = [(name, handle) for name, (_, handle) in pairs]
     return _compose(result, [band for band in bands if band.panels], entries if guides else [])
-
-
-def _bound(plot: Callable, result: Any, **options: Any) -> Callable[[Axes], Any]:
-    return lambda ax: plot(result, legend=False, ax=ax, **options)
 
 
 def _wording(result: Any) -> tuple[str, list[str]]:
@@ -134,5 +120,5 @@ def _compose(result: Any, bands: list[_Band], entries: Sequence[tuple[str, Any]]
     for part, band in zip(parts, bands, strict=True):
         axes = part.subplots(1, len(band.panels), squeeze=False, sharey=band.share_rows)[0]
         for ax, draw in zip(axes, band.panels, strict=True):
-            draw(panel(ax))
+            draw(ax=panel(ax))
     return figure

@@ -1,26 +1,24 @@
 """One mark for each row of the variance table, against its tolerance band."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from ..arguments import check_count
 from ..render.text import number, shortened
-from ._inputs import Rows, checked_limit
+from ._inputs import Rows
 from ._style import GREY, Look, label_at, legend_above, name_rows, panel, slots
 
 _WIDEST_RATIO, _WIDEST_SHIFT = 1e3, 1e3  # beyond these, one row would squash all the others
+_MARGIN = 0.12  # of the range, on each side
+_CROWDED = 200  # rows in the strip, beyond which its dots are made fainter
 
 
-class _Marks(NamedTuple):
-    """One guide's values, with the ends of their error bars."""
-
-    value: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+_Marks = np.ndarray  # (3, row): one guide's values, and the low and high ends of their error bars
 
 
 def sd_ratios(
@@ -36,28 +34,13 @@ def sd_ratios(
     Error bars span two standard errors each way. A heavy-tailed row has an open marker and shows
     `width_ratio`, by which it is judged. A value off the scale is an arrow with its number.
 
-    Parameters
-    ----------
-    result
-        A `Report` or a `Comparison`.
-    var_names
-        Sites, or row labels such as ``"beta[0]"``. By default, all rows.
-    max_rows
-        Rows to name. The rest share one strip at the bottom.
-    legend
-        Whether to name the guides.
-    ax
-        Where to draw. By default, on a new figure.
-
-    Returns
-    -------
-    Axes
+    `result` is a `Report` or a `Comparison`. Rows beyond `max_rows` share one strip at the bottom.
     """
-    rows = _audited(result)
+    rows = Rows(result, needs_guide=True)
     marks = [_ratio_marks(report.variance) for report in rows.reports]
     band, order = rows.reports[0].tolerances.sd_ratio, rows.select(var_names)
     low, high = _extent(marks, order, band, 1 / _WIDEST_RATIO, _WIDEST_RATIO)
-    margin = (high / low) ** 0.12
+    margin = (high / low) ** _MARGIN
     ax = _draw(rows, marks, order, (low / margin, high * margin), max_rows, legend, ax)
     _shade(ax, band, 1)
     ax.set_xscale("log")
@@ -77,24 +60,16 @@ def mean_shifts(
     legend: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot how far each guide mean is from the posterior's, in the row order of `sd_ratios`.
+    """Plot how far each guide mean is from the posterior's, with the arguments of `sd_ratios`.
 
-    A heavy-tailed row has an open marker and shows `median_shift`, by which it is judged.
-
-    Parameters
-    ----------
-    result, var_names, max_rows, legend, ax
-        As for `sd_ratios`.
-
-    Returns
-    -------
-    Axes
+    The rows are in the same order. A heavy-tailed row has an open marker and shows `median_shift`,
+    by which it is judged.
     """
-    rows = _audited(result)
+    rows = Rows(result, needs_guide=True)
     marks = [_shift_marks(report.variance) for report in rows.reports]
     limit, order = rows.reports[0].tolerances.mean_shift, rows.select(var_names)
     low, high = _extent(marks, order, (-limit, limit), -_WIDEST_SHIFT, _WIDEST_SHIFT)
-    margin = 0.12 * (high - low)
+    margin = _MARGIN * (high - low)
     ax = _draw(rows, marks, order, (low - margin, high + margin), max_rows, legend, ax)
     _shade(ax, (-limit, limit), 0)
     ax.set_xlabel(_caption(rows, order, "shift of the mean, in posterior sds", "medians"))
@@ -104,13 +79,6 @@ def mean_shifts(
 def rows_height(count: int, guides: int) -> float:
     """Inches that `count` rows need, with the axis below them."""
     return 0.85 + count * max(0.21, 0.06 + 0.105 * guides)
-
-
-def _audited(result: Any) -> Rows:
-    rows = Rows(result)
-    if not rows.reports:
-        raise TypeError("This plot takes a Report or a Comparison: a Reference has no guide.")
-    return rows
 
 
 def _judged(table: pd.DataFrame, usual: str, if_heavy: str) -> tuple[np.ndarray, np.ndarray]:
@@ -124,13 +92,13 @@ def _ratio_marks(table: pd.DataFrame) -> _Marks:
     value, reach = _judged(table, "sd_ratio", "width_ratio")
     with np.errstate(all="ignore"):
         factor = np.exp(reach / value)  # the verdict takes errors on the log scale too
-        return _Marks(value, value / factor, value * factor)
+        return np.array([value, value / factor, value * factor])
 
 
 def _shift_marks(table: pd.DataFrame) -> _Marks:
     value, reach = _judged(table, "mean_shift", "median_shift")
     with np.errstate(invalid="ignore"):
-        return _Marks(value, value - reach, value + reach)
+        return np.array([value, value - reach, value + reach])
 
 
 def _extent(
@@ -161,8 +129,8 @@ def _draw(
     legend: bool,
     ax: Axes | None,
 ) -> Axes:
-    count = checked_limit("max_rows", max_rows)
-    named, rest = order[:count], order[count:]
+    check_count("max_rows", max_rows)
+    named, rest = order[:max_rows], order[max_rows:]
     labels = [shortened(rows.labels[row]) for row in named] + [f"{len(rest):,} more"] * bool(rest)
     ax = panel(ax, 6.5, 0.5 + rows_height(len(labels), len(marks)))
     ax.set_xlim(limits)
@@ -172,12 +140,11 @@ def _draw(
     for index, (report, own) in enumerate(zip(rows.reports, marks, strict=True)):
         look, y = Look.of(index), np.arange(len(named)) + offsets[index]
         heavy = report.variance["heavy_tailed"].to_numpy(bool)[named]
-        handle = _points(ax, _Marks(*(part[named] for part in own)), y, heavy, look)
-        entries.append((report.guide_name, handle))
+        entries.append((report.guide_name, _points(ax, own[:, named], y, heavy, look)))
         if rest:
             scatter = np.random.default_rng(0).uniform(-0.4, 0.4, len(rest)) * room
-            x, y = own.value[rest].clip(*limits), len(named) + offsets[index] + scatter
-            alpha = 0.8 if len(rest) < 200 else 0.3
+            x, y = own[0, rest].clip(*limits), len(named) + offsets[index] + scatter
+            alpha = 0.8 if len(rest) < _CROWDED else 0.3
             ax.plot(x, y, ".", color=look.colour, ms=3, mew=0, alpha=alpha, gid="rest")
     if len(marks) > 1:
         ax.hlines(np.arange(1, len(labels)) - 0.5, *limits, color=GREY, lw=0.4, alpha=0.5)
@@ -187,10 +154,10 @@ def _draw(
 
 
 def _points(ax: Axes, marks: _Marks, y: np.ndarray, heavy: np.ndarray, look: Look) -> Any:
-    (low, high), value = ax.get_xlim(), marks.value
+    (low, high), value, ends = ax.get_xlim(), marks[0], marks[1:]
     inside = (value >= low) & (value <= high)
-    barred = inside & ~np.isnan(marks.low)
-    left, right = (end[barred].clip(low, high) for end in (marks.low, marks.high))
+    barred = inside & ~np.isnan(ends[0])
+    left, right = ends[:, barred].clip(low, high)
     ax.hlines(y[barred], left, right, color=look.colour, lw=1.2, gid="errors")
     style: dict[str, Any] = {"linestyle": "", "color": look.colour, "ms": 5}
     ax.plot(value[inside & heavy], y[inside & heavy], marker=look.marker, mfc="none", **style)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.legend import Legend
 
 from ..render.text import shortened
 
@@ -96,7 +95,7 @@ def say(ax: Axes, message: str) -> Axes:
     return ax
 
 
-def add_legend(owner: Any, entries: Sequence[tuple[str, Any]], **options: Any) -> Legend:
+def add_legend(owner: Any, entries: Sequence[tuple[str, Any]], **options: Any) -> None:
     """A legend of (name, handle) pairs, on axes or a figure."""
     handles = [handle for _, handle in entries]
     # Names go in afterwards, as matplotlib drops those that start with an underscore.
@@ -104,7 +103,6 @@ def add_legend(owner: Any, entries: Sequence[tuple[str, Any]], **options: Any) -
     legend = owner.legend(handles, ["-"] * len(handles), **options)
     for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=shortened(name, 44), **VERBATIM)
-    return legend
 
 
 def legend_above(ax: Axes, entries: Sequence[tuple[str, Any]]) -> None:
