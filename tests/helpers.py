@@ -1,5 +1,6 @@
 """Shorthand shared by the tests."""
 
+import os
 from functools import partial
 
 import jax
@@ -10,7 +11,8 @@ from numpyro.infer import SVI, Trace_ELBO
 
 import numpyro_klmodes as klm
 
-KEY = jax.random.key(0)
+SEED = int(os.environ.get("KLMODES_TEST_SEED", 0))  # set by `pytest --seed`
+KEY = jax.random.key(SEED)
 audit = partial(klm.audit, KEY, progress_bar=False)
 compare = partial(klm.compare, KEY, progress_bar=False)
 fit = partial(klm.fit, KEY, progress_bar=False)

@@ -14,6 +14,7 @@ from numpyro.infer.reparam import CircularReparam, LocScaleReparam
 from scipy import special, stats
 
 from .helpers import (
+    KEY,
     assert_evidence,
     assert_moments,
     audit,
@@ -87,9 +88,7 @@ def test_dependent_support():
     assert report.kl.total == np.inf
     better = repair(report)
     assert better.report.verdict == "trustworthy"
-    draws = numpyro.infer.Predictive(better.guide, params=better.params, num_samples=500)(
-        jax.random.key(1)
-    )
+    draws = numpyro.infer.Predictive(better.guide, params=better.params, num_samples=500)(KEY)
     assert (draws["x"] < draws["upper"]).all()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import numpyro_klmodes as klm
 
-from .helpers import audit, fixed_guide, regression, regression_data, regression_posterior
+from .helpers import SEED, audit, fixed_guide, regression, regression_data, regression_posterior
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -36,7 +36,7 @@ def test_summary_and_forest_plot():
 @pytest.mark.parametrize("guide_shape", [(8000, 3), (1, 8000, 3), (4, 2000, 3)])
 @pytest.mark.parametrize("reference_shape", [(8000, 3), (4, 2000, 3), (100, 80, 3)])
 def test_variance_table_takes_draws_with_or_without_chains(guide_shape, reference_shape):
-    rng, scales = np.random.default_rng(0), np.array([1.0, 0.5, 1.0])
+    rng, scales = np.random.default_rng(SEED), np.array([1.0, 0.5, 1.0])
     guide = rng.normal(size=guide_shape) * scales + [0, 0, 1]
     table = klm.variance_table({"x": guide}, {"x": rng.normal(size=reference_shape), "other": 0})
     assert np.all(np.abs(table["sd_ratio"] - scales) < 4.5 * table["sd_ratio_se"])

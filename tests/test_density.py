@@ -14,7 +14,7 @@ from numpyro.infer import Trace_ELBO, TraceEnum_ELBO
 
 from numpyro_klmodes.adapters.model import FlatModel
 
-from .helpers import KEY
+from .helpers import KEY, SEED
 
 PRIORS = (
     lambda parent: dist.Normal(parent, 1.5),
@@ -88,7 +88,7 @@ def point_guide(values):
 
 
 @pytest.mark.filterwarnings("ignore:Missing a plate")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(6 * SEED, 6 * SEED + 6))
 def test_density_is_that_of_trace_elbo_times_the_jacobian(seed):
     model, params = generated(seed, subsample=2), {"offset": 0.7}
     flat = FlatModel(model, (), None, params)

@@ -14,7 +14,7 @@ import numpyro_klmodes as klm
 from numpyro_klmodes.fitting.propagation import propagate
 from numpyro_klmodes.numerics.gaussian import Gaussian, matched_noise
 
-from .helpers import KEY, fit, regression, regression_data, regression_posterior, run_svi
+from .helpers import KEY, SEED, fit, regression, regression_data, regression_posterior, run_svi
 
 
 def assert_matches_quadrature(result, site, grid, log_p):
@@ -101,5 +101,5 @@ def test_ep_says_when_it_has_not_converged():
     def site_terms(z):
         return np.hstack([-1e6 * (z**2 - 4) ** 2, -(z**2) / 2])
 
-    noise = matched_noise(np.random.default_rng(0), 4096, 1)
+    noise = matched_noise(np.random.default_rng(SEED), 4096, 1)
     assert not propagate(site_terms, Gaussian(np.zeros(1), np.eye(1)), noise, 2)[1]

@@ -9,6 +9,8 @@ import pytest
 
 import numpyro_klmodes as klm
 
+from .helpers import SEED
+
 ROOT = Path(__file__).parent.parent
 SHOWS = {
     "quickstart": ["missed_mode", "Optimum 1, AutoDiagonalNormal", "Mean-field theory predicts"],
@@ -25,8 +27,16 @@ PAGES = [
 ]
 
 
+def run(source, path, variables):
+    """With its keys moved by the suite's seed, since what it shows must not be one key's luck."""
+    source = re.sub(r"(random\.key\()(\d+)", lambda key: f"{key[1]}{int(key[2]) + SEED}", source)
+    exec(compile(source, path, "exec"), variables)
+    return variables
+
+
 def example(name):
-    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    path = ROOT / "examples" / f"{name}.py"
+    return run(path.read_text("utf-8"), path, {"__name__": name})
 
 
 @pytest.mark.parametrize("name", SHOWS)
@@ -55,7 +65,7 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(compile(block, page.name, "exec"), variables)
+        run(block, page.name, variables)
     plt.close("all")
     assert any(isinstance(v, klm.Report | klm.Fit | klm.Comparison) for v in variables.values())
 

@@ -9,7 +9,7 @@ import numpyro_klmodes as klm
 from numpyro_klmodes.numerics.importance import khat_limit, smoothed_weights
 
 from .benchmarks import false_passes
-from .helpers import audit, codes, fixed_guide, reference
+from .helpers import SEED, audit, codes, fixed_guide, reference
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from .helpers import audit, codes, fixed_guide, reference
     ],
 )
 def test_a_gaussian_with_one_bad_linear_function_never_passes(dim, condition, method):
-    for guide, report in false_passes.audit_gaussians(0, dim, condition, method):
+    for guide, report in false_passes.audit_gaussians(SEED, dim, condition, method):
         assert report.verdict == ("trustworthy" if guide.kind == "good" else "unreliable")
         if guide.kind == "shifted" or dim <= 30:
             value, error = report.checks.loc["joint_shift", ["value", "se"]]
@@ -32,7 +32,7 @@ def test_a_gaussian_with_one_bad_linear_function_never_passes(dim, condition, me
 
 
 def test_joint_faults_show_with_more_dimensions_than_draws():
-    rng, dim = np.random.default_rng(0), 900
+    rng, dim = np.random.default_rng(SEED), 900
     maps = false_passes.posterior_maps(rng, dim, "stiff")
     model = fixed_guide(x=false_passes.normal_through(dim, maps))
     few = reference(model, target_ess=200, max_draws=800)
@@ -105,7 +105,7 @@ def test_a_kl_that_no_check_explains_fails():
 @pytest.mark.parametrize("sd", [3, 100, 3000, 1e8])
 def test_khat_grows_with_the_spread_of_the_log_weights(sd):
     # The weights are exactly Pareto, with this k.
-    log_weights = np.random.default_rng(0).exponential(sd, 10_000)
+    log_weights = np.random.default_rng(SEED).exponential(sd, 10_000)
     weights, khat = smoothed_weights(log_weights)
     assert khat == pytest.approx(sd, rel=0.3)
     assert weights.sum() == pytest.approx(1)
@@ -116,7 +116,7 @@ def test_fewer_draws_allow_a_smaller_khat():
 
 
 def test_one_wide_direction_fails_in_a_large_guide_with_no_density():
-    rng, dim = np.random.default_rng(0), 510
+    rng, dim = np.random.default_rng(SEED), 510
     maps = [false_passes.autoregression(dim, 0.6)]
     wide = false_passes.stretch(false_passes.random_axes(rng, dim, 1), np.array([1.9]))
     model = fixed_guide(x=false_passes.normal_through(dim, maps))

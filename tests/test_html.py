@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,6 +12,8 @@ from numpyro.infer.autoguide import AutoNormal
 
 import numpyro_klmodes as klm
 from numpyro_klmodes.render.summary import worst_rows
+
+from .helpers import compare
 
 SITE, GUIDE = "<script>a()</script>", '<img src="x">unreliable&'
 LONG = '" onclick="a()" ' + "long" * 20
@@ -26,7 +27,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def results():
-    comparison = klm.compare(jax.random.key(0), model, {GUIDE: AutoNormal}, progress_bar=False)
+    comparison = compare(model, {GUIDE: AutoNormal})
     report, fit = comparison[GUIDE], comparison.fits[GUIDE]
     return {
         "comparison": comparison,

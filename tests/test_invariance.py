@@ -5,7 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from .helpers import audit, codes
+from .helpers import SEED, audit, codes
 
 COV = np.array([[1.0, 0.8], [0.8, 1.0]])
 
@@ -32,7 +32,7 @@ def plain():
     return report_for()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(4 * SEED, 4 * SEED + 4))
 def test_report_is_invariant(plain, seed):
     rng = np.random.default_rng(seed)
     scales = 10.0 ** rng.choice([-3, 3, rng.uniform(-3, 3)], 3)

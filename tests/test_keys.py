@@ -12,7 +12,7 @@ import numpyro_klmodes as klm
 from numpyro_klmodes.adapters.inputs import generator_from
 from numpyro_klmodes.numerics.keys import as_key
 
-from .helpers import audit, compare, density_model, fixed_guide
+from .helpers import SEED, audit, compare, density_model, fixed_guide
 
 
 def test_bits_are_splitmix64():
@@ -30,10 +30,9 @@ def test_related_keys_give_independent_normal_draws():
         return [jax.random.normal(each, (2,)) for each in keys]
 
     count = 20_000
+    words = (2 * count * SEED + np.arange(2 * count)).astype("u4")
     with jax.enable_x64():
-        draws = np.hstack(
-            jax.jit(jax.vmap(family))(np.arange(2 * count, dtype="u4").reshape(-1, 2))
-        )
+        draws = np.hstack(jax.jit(jax.vmap(family))(words.reshape(-1, 2)))
     assert np.abs(np.corrcoef(draws.T) - np.eye(10)).max() < 4.5 / count**0.5
     assert stats.kstest(draws.ravel(), "norm").pvalue > 1e-4
 
@@ -63,8 +62,8 @@ def test_an_integer_stands_for_its_key(seed):
 def test_rbg_as_the_default_generator():
     model = density_model(lambda x: -(x**2) / 2)
     with jax.default_prng_impl("rbg"):
-        result = klm.compare(jax.random.PRNGKey(1), model, [AutoNormal], progress_bar=False)
+        result = klm.compare(jax.random.PRNGKey(SEED + 1), model, [AutoNormal], progress_bar=False)
         guide = fixed_guide(x=dist.Normal(0, 2))
-        report = klm.audit(5, model, guide, {}, reference=result["AutoNormal"].reference)
+        report = klm.audit(SEED + 5, model, guide, {}, reference=result["AutoNormal"].reference)
     assert result["AutoNormal"]
     assert report.variance.loc["x", "sd_ratio"] == pytest.approx(2, rel=0.06)

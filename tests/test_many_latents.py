@@ -14,14 +14,14 @@ from numpyro_klmodes.numerics.gaussian import Gaussian
 from numpyro_klmodes.numerics.low_rank_root import LowRankRoot
 
 from .benchmarks.large import hierarchy, hierarchy_data, hierarchy_sds
-from .helpers import audit, codes, compare, density_model, fit, fixed_guide, repair
+from .helpers import SEED, audit, codes, compare, density_model, fit, fixed_guide, repair
 
 DIM = 520
 SCALES = np.geomspace(0.1, 10, DIM)
 
 
 def test_a_low_rank_root_acts_as_its_matrix():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     left, right, loc = np.exp(rng.normal(size=(3, 6)))
     axes, factors = np.linalg.qr(rng.normal(size=(6, 2)))[0].T, np.array([5.0, 0.01])
     matrix = left[:, None] * (np.eye(6) + axes.T * (factors - 1) @ axes) * right

@@ -14,6 +14,8 @@ from scipy.special import logsumexp, softmax
 
 from numpyro_klmodes import models
 
+from .helpers import SEED
+
 COV = np.array([[2.0, -1.2], [-1.2, 1.0]])
 MIXTURE = {
     "weights": [0.2, 0.5, 0.3],
@@ -164,7 +166,7 @@ def test_eight_schools_known_figures(centered):
 
 
 def test_eight_schools_answers_match_importance_sampling_of_both_forms():
-    rng, size = np.random.default_rng(0), 400_000
+    rng, size = np.random.default_rng(SEED), 400_000
     priors = {"mu": stats.norm(0, 5), "tau": stats.halfcauchy(0, 5), "z": stats.norm(np.zeros(8))}
     shapes = {"mu": size, "tau": size, "z": (size, 8)}
     draws = {site: prior.rvs(shapes[site], random_state=rng) for site, prior in priors.items()}
@@ -208,7 +210,7 @@ def test_double_well_known_figures():
 
 
 def test_funnel():
-    model, rng = models.funnel(), np.random.default_rng(0)
+    model, rng = models.funnel(), np.random.default_rng(SEED)
     v, x = rng.normal(size=5), rng.normal(size=(5, 9))
     expected = stats.norm.logpdf(v, 0, 3) + stats.norm.logpdf(x.T, 0, np.exp(v / 2)).sum(axis=0)
     assert_allclose(log_joint(model, {"v": v, "x": x}), expected)

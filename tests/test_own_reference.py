@@ -12,6 +12,7 @@ import numpyro_klmodes as klm
 
 from .helpers import (
     KEY,
+    SEED,
     audit,
     codes,
     fixed_guide,
@@ -29,7 +30,7 @@ EXACT = fixed_guide(beta=dist.MultivariateNormal(MEAN, COV))
 
 @pytest.mark.parametrize("centres", [[8, 8, -8, -8], [-8, -8, -8, -8]])
 def test_stuck_chains_are_corrected(centres):
-    chains = np.random.default_rng(0).normal(np.array(centres)[:, None], 1, (4, 1000))
+    chains = np.random.default_rng(SEED).normal(np.array(centres)[:, None], 1, (4, 1000))
     report = audit(MIXTURE, fixed_guide(x=dist.Normal(-8, 1)), {}, reference={"x": chains})
     assert report.missed_mass == pytest.approx(0.8, abs=0.01)
     assert "reference_corrected" in codes(report)
@@ -45,7 +46,7 @@ def test_a_sound_run_is_used():
 
 
 def test_draws_from_another_distribution_are_not_believed():
-    draws = np.random.default_rng(0).multivariate_normal(MEAN, COV / 4, 4000)
+    draws = np.random.default_rng(SEED).multivariate_normal(MEAN, COV / 4, 4000)
     narrow = fixed_guide(beta=dist.MultivariateNormal(MEAN, COV / 4))
     report = audit(regression, narrow, {}, model_args=DATA, reference={"beta": draws})
     assert {"too_narrow", "reference_corrected"} <= set(codes(report))
@@ -77,7 +78,7 @@ def test_a_guide_in_an_unknown_mode_renews_the_reference():
 
 def test_draws_that_are_shifted_a_little_in_every_coordinate_are_not_believed():
     shift = np.full(400, 1.5 / 400**0.5)
-    draws = np.random.default_rng(0).normal(shift, 1, (600, 400))
+    draws = np.random.default_rng(SEED).normal(shift, 1, (600, 400))
     model, guide = (fixed_guide(x=dist.Normal(loc, 1).to_event(1)) for loc in (0 * shift, shift))
     report = audit(model, guide, {}, reference={"x": draws})
     assert {"shifted_jointly", "reference_corrected"} <= set(codes(report))

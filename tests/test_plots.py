@@ -4,7 +4,6 @@ import importlib
 import sys
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import matplotlib
 import matplotlib.pyplot as plt
@@ -21,6 +20,8 @@ import numpyro_klmodes as klm
 from numpyro_klmodes import plots
 from numpyro_klmodes.plots import _density
 from numpyro_klmodes.render.summary import worst_rows
+
+from .helpers import SEED, compare
 
 GUIDE, SITE = r"_$\broken$", r"$\broken_1$"  # neither is valid mathtext
 
@@ -39,7 +40,7 @@ def model():
 @pytest.fixture(scope="module")
 def comparison():
     guides = {GUIDE: AutoNormal, "point": AutoDelta}
-    return klm.compare(jax.random.key(0), model, guides, progress_bar=False)
+    return compare(model, guides)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,7 @@ def tagged(ax, gid):
 
 
 def with_rows(report, count):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     table = report.variance.loc[["b[0]"] * count].assign(sd_ratio=rng.uniform(0.3, 1, count))
     table.index = [f"the_random_effect_of_each_school_district[{i}]" for i in range(count)]
     draws = {side: {"v": rng.normal(size=(2, 50, count))} for side in ("guide", "reference")}
@@ -179,7 +180,7 @@ def test_pair_contours_enclose_half_and_nine_tenths(report):
 
 
 def test_smoothing_keeps_a_light_mode_and_a_thin_ridge_but_no_long_tail():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(SEED)
     x = rng.normal(size=10_000)
     assert _density.visible_range(x + 50 * (np.arange(len(x)) < 300))[1] > 50
     assert _density.visible_range(np.abs(rng.standard_cauchy(10_000)))[1] < 30

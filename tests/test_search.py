@@ -9,7 +9,6 @@ from jax.scipy.special import logsumexp
 from numpyro.infer.autoguide import AutoNormal
 from scipy import special, stats
 
-import numpyro_klmodes as klm
 from numpyro_klmodes import models
 
 from .helpers import (
@@ -170,7 +169,7 @@ def test_hard_wall():
 
 
 def test_a_spent_budget_is_reported():
-    found = klm.nuts_reference(0, models.eight_schools(), max_draws=400, progress_bar=False)
+    found = reference(models.eight_schools(), max_draws=400)
     assert not found.reliable
     assert "ESS" in found.problems[0]
 

@@ -11,12 +11,14 @@ from scipy.special import expit
 
 from numpyro_klmodes import theory
 
+from .helpers import SEED
+
 HARD_MIXTURES = [(0.6, 3.2), (0.5, 0.0), (0.5, 50.0), (1e-6, 3.0), (1e-6, 50.0), (1 - 1e-6, 8.0)]
 
 
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return np.random.default_rng(SEED)
 
 
 def random_mixtures(rng, count):

@@ -14,6 +14,7 @@ from numpyro_klmodes.posterior.search import Search
 from numpyro_klmodes.posterior.target import Target
 
 from .helpers import (
+    SEED,
     assert_moments,
     audit,
     codes,
@@ -131,5 +132,5 @@ TAILS = {
 @pytest.mark.parametrize("name", TAILS)
 def test_only_a_tail_with_no_integral_is_improper(name):
     model, is_improper = TAILS[name]
-    search = Search(Target(FlatModel(model, (), None)), np.random.default_rng(0), fold=False)
+    search = Search(Target(FlatModel(model, (), None)), np.random.default_rng(SEED), fold=False)
     assert search.runaway_sites == ["x"] * is_improper
