@@ -1,0 +1,187 @@
+"""The reference on posteriors whose modes are hard to find or easy to invent."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from jax.scipy.special import logsumexp
+from numpyro.infer.autoguide import AutoNormal
+from scipy import special, stats
+
+from numpyro_klmodes import models
+
+from ..helpers import (
+    assert_evidence,
+    assert_moments,
+    audit,
+    codes,
+    compare,
+    density_model,
+    fixed_guide,
+    reference,
+)
+
+
+def forty_gaussians():
+    grid = np.stack(np.meshgrid(np.arange(8), np.arange(5)), -1).reshape(-1, 2) * 12.0 - 30
+    rng = np.random.default_rng(0)
+    weights = rng.dirichlet(np.full(40, 8.0))
+    return models.gaussian_mixture(
+        weights, grid + rng.uniform(-1, 1, (40, 2)), [np.eye(2)] * 40, 50.0
+    )
+
+
+EXACT = {
+    "far apart": (lambda: models.two_component_mixture(0.9, 8), 0.01, 0.05),
+    "1000 sds apart": (
+        lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [1000.0]], [[[1.0]]] * 2, 1000.0),
+        0.01,
+        0.05,
+    ),
+    "narrow": (
+        lambda: models.gaussian_mixture([0.7, 0.3], [[0.0], [4.0]], [[[1.0]], [[1e-4]]], 10.0),
+        0.01,
+        0.05,
+    ),
+    "10-d": (lambda: models.random_gaussian_mixture(0), 0.02, 0.05),
+    "forty": (forty_gaussians, 0.01, 0.05),
+    "eggbox": (models.eggbox, 0.01, 0.1),
+    "shells": (lambda: models.gaussian_shells(5), 0.02, 0.15),
+    "double well": (models.double_well, 0.01, 0.05),
+    "eight schools": (models.eight_schools, 0.01, 0.05),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_masses_and_evidence(name):
+    make, mass_tolerance, evidence_tolerance = EXACT[name]
+    model = make()
+    found = reference(model)
+    assert found.reliable
+    np.testing.assert_allclose(
+        found.modes["posterior_mass"], model.mode_masses, atol=mass_tolerance
+    )
+    assert (found.modes["copies"] == 1).all()
+    assert found.log_evidence == pytest.approx(model.log_evidence, abs=evidence_tolerance)
+    for site in model.mean:
+        assert_moments(found.samples[site], model.mean[site], model.sd[site], kurtosis=9)
+
+
+def test_student_t_modes():
+    centres, weights = np.array([[-15.0] * 4, [15.0] * 4]), np.array([0.8, 0.2])
+    scales = np.array([[1.0], [2.0]])
+    parts = dist.StudentT(3, centres, scales).to_event(1)
+    found = reference(density_model(lambda x: logsumexp(parts.log_prob(x) + np.log(weights)), (4,)))
+    np.testing.assert_allclose(found.modes["posterior_mass"], weights, atol=0.02)
+    assert found.log_evidence == pytest.approx(0, abs=0.05)
+
+
+def test_period_of_a_sinusoid():
+    rng = np.random.default_rng(0)
+    times = np.sort(rng.uniform(0, 60, 9))
+    y = np.sin(2 * np.pi * times / 3.1) + rng.normal(0, 0.6, 9)
+
+    def model():
+        period = numpyro.sample("period", dist.Uniform(1, 10))
+        numpyro.sample("y", dist.Normal(jnp.sin(2 * jnp.pi * times / period), 0.6), obs=y)
+
+    grid = np.linspace(1, 10, 200_001)
+    log_p = stats.norm.logpdf(y, np.sin(2 * np.pi * times / grid[:, None]), 0.6).sum(1)
+    found = reference(model)
+    assert len(found.modes) > 3
+    assert found.log_evidence == pytest.approx(
+        special.logsumexp(log_p) - np.log(len(grid)), abs=0.05
+    )
+    drawn = (
+        np.searchsorted(np.sort(found.samples["period"].ravel()), grid)
+        / found.samples["period"].size
+    )
+    assert np.abs(drawn - np.cumsum(special.softmax(log_p))).max() < 0.03
+
+
+def test_banana_is_one_mode():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 2))
+        numpyro.sample("y", dist.Normal(x**2 / 2, 0.5))
+
+    # It needs about 100,000 draws, so the default budget falls short in one run of five.
+    found = reference(model, max_draws=400_000, max_gradients=16_000_000)
+    assert len(found.modes) == 1
+    assert found.reliable
+    assert_moments(found.samples["y"], 2.0, np.sqrt(8.25), kurtosis=15)
+    assert_evidence(found, 0.0)
+
+
+@pytest.mark.parametrize(
+    "model", [models.funnel(), models.eight_schools(centered=True)], ids=["funnel", "schools"]
+)
+def test_funnel_is_one_mode_and_a_plainly_wrong_guide_still_fails(model):
+    report = compare(model, [AutoNormal])["AutoNormal"]
+    assert len(report.modes) == 1
+    assert report.verdict == "unreliable"
+    if report.reference.reliable:
+        assert_evidence(report.reference, model.log_evidence)
+    else:
+        assert "reference_unreliable" in codes(report)
+
+
+def test_exact_guide_for_a_funnel_is_not_blamed_for_the_reference():
+    model = models.funnel()
+    assert audit(model, lambda: model(), {}).verdict != "unreliable"
+
+
+def test_exact_guide_for_heavy_tails_passes():
+    def model():
+        numpyro.sample("scale", dist.HalfCauchy(1.0))
+
+    report = audit(model, fixed_guide(scale=dist.HalfCauchy(1.0)), {})
+    assert report.verdict == "trustworthy"
+    assert "heavy_tails" in codes(report)
+    narrow = fixed_guide(scale=dist.HalfCauchy(0.4))
+    assert "too_narrow" in codes(audit(model, narrow, {}, reference=report.reference))
+
+
+def test_a_light_far_mode_is_not_excused_as_a_heavy_tail():
+    model = models.gaussian_mixture([0.99, 0.01], [[0.0], [40.0]], [[[1.0]]] * 2, 100.0)
+    report = audit(model, fixed_guide(x=dist.Normal(np.zeros(1), 1).to_event(1)), {})
+    assert report.verdict == "unreliable"
+    assert "too_narrow" in codes(report)
+
+
+@pytest.mark.parametrize(
+    "log_density",
+    [lambda x: -((x[0] + x[1]) ** 2), lambda x: -(x[0] ** 2) - jnp.logaddexp(0, -x[1])],
+    ids=["ridge", "separation"],
+)
+def test_improper_posterior_is_named(log_density):
+    guide = fixed_guide(x=dist.Normal(np.zeros(2), 1).to_event(1))
+    report = audit(density_model(log_density, (2,)), guide, {})
+    assert report.verdict != "trustworthy"
+    assert not report.reference.reliable
+    assert "improper" in str(report)
+
+
+def test_hard_wall():
+    found = reference(density_model(lambda x: jnp.where(x > 0, -(x**2) / 2, -jnp.inf)))
+    assert found.reliable
+    assert_moments(found.samples["x"], np.sqrt(2 / np.pi), np.sqrt(1 - 2 / np.pi), kurtosis=3.9)
+
+
+def test_a_spent_budget_is_reported():
+    found = reference(models.eight_schools(), max_draws=400)
+    assert not found.reliable
+    assert "ESS" in found.problems[0]
+
+
+def test_a_guide_that_fills_a_shell_fails_with_every_marginal_right():
+    model = density_model(lambda x: -(((jnp.linalg.norm(x) - 3) / 0.1) ** 2) / 2, (3,))
+    report = audit(model, fixed_guide(x=dist.Normal(np.zeros(3), np.sqrt(3)).to_event(1)), {})
+    assert report.verdict == "unreliable"
+    assert report.checks.loc["empty_space", "verdict"] == "unreliable"
+
+
+def test_a_heavy_tail_in_the_guide_alone_is_no_excuse():
+    parts = dist.Normal(0, 1), dist.Cauchy(0, 100)
+    guide = fixed_guide(x=dist.Mixture(dist.Categorical(np.array([0.985, 0.015])), list(parts)))
+    assert "too_wide" in codes(audit(fixed_guide(x=parts[0]), guide, {}))
