@@ -12,3 +12,5 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Through the environment, so that subprocesses get it too and helpers.py needs no pytest.
     os.environ["KLMODES_TEST_SEED"] = str(config.getoption("seed"))
+    # Only now, since importing them reads the seed.
+    config.pluginmanager.import_plugin("tests.fixtures")

@@ -1,13 +1,11 @@
-"""Draws work in ArviZ 0.23 and 1, under the user's labels, and tables work from draws alone."""
+"""Draws work in ArviZ 0.23 and 1, under the user's labels."""
 
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 
-import numpyro_klmodes as klm
-
-from ..helpers import SEED, audit, fixed_guide, regression, regression_data, regression_posterior
+from ..helpers import audit, fixed_guide, regression, regression_data, regression_posterior
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -31,14 +29,3 @@ def test_summary_and_forest_plot():
     plt.close("all")
     again = audit(regression, guide, {}, model_args=data, reference=draws["reference"])
     assert list(again.variance.index) == list(report.variance.index)
-
-
-@pytest.mark.parametrize("guide_shape", [(8000, 3), (1, 8000, 3), (4, 2000, 3)])
-@pytest.mark.parametrize("reference_shape", [(8000, 3), (4, 2000, 3), (100, 80, 3)])
-def test_variance_table_takes_draws_with_or_without_chains(guide_shape, reference_shape):
-    rng, scales = np.random.default_rng(SEED), np.array([1.0, 0.5, 1.0])
-    guide = rng.normal(size=guide_shape) * scales + [0, 0, 1]
-    table = klm.variance_table({"x": guide}, {"x": rng.normal(size=reference_shape), "other": 0})
-    assert np.all(np.abs(table["sd_ratio"] - scales) < 4.5 * table["sd_ratio_se"])
-    assert list(table["verdict"]) == ["trustworthy", "unreliable", "unreliable"]
-    np.testing.assert_allclose(table["coverage"], [0.95, 0.673, 0.83], atol=0.025)

@@ -5,6 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
+from ..cases import two_sites, two_sites_guide
 from ..helpers import SEED, audit, codes
 
 COV = np.array([[1.0, 0.8], [0.8, 1.0]])
@@ -49,3 +50,9 @@ def test_report_is_invariant(plain, seed):
     assert abs(report.kl.total - expected.kl.total) < 4.5 * np.hypot(
         report.kl.total_se, expected.kl.total_se
     )
+
+
+def test_same_key_same_report():
+    params = {"m": np.array([1.0, -1, 0.5]), "s": np.array([0.3, 0.5, 0.2])}
+    first, second = (audit(two_sites, two_sites_guide, params).to_dict() for _ in range(2))
+    assert first == second

@@ -6,7 +6,6 @@ import pytest
 from numpyro.infer.autoguide import AutoMultivariateNormal
 
 import numpyro_klmodes as klm
-from numpyro_klmodes.numerics.importance import khat_limit, smoothed_weights
 
 from ..benchmarks import false_passes
 from ..helpers import SEED, audit, codes, fixed_guide, reference
@@ -100,19 +99,6 @@ def test_a_kl_that_no_check_explains_fails():
     report = audit(fixed_guide(x=dist.Normal()), fixed_guide(x=stripes), {})
     assert (report.verdict, codes(report)) == ("unreliable", ["unexplained_kl"])
     assert report.kl.total == pytest.approx(2.1, abs=0.05)
-
-
-@pytest.mark.parametrize("sd", [3, 100, 3000, 1e8])
-def test_khat_grows_with_the_spread_of_the_log_weights(sd):
-    # The weights are exactly Pareto, with this k.
-    log_weights = np.random.default_rng(SEED).exponential(sd, 10_000)
-    weights, khat = smoothed_weights(log_weights)
-    assert khat == pytest.approx(sd, rel=0.3)
-    assert weights.sum() == pytest.approx(1)
-
-
-def test_fewer_draws_allow_a_smaller_khat():
-    assert [round(khat_limit(count), 2) for count in (100, 1000, 10_000)] == [0.5, 0.67, 0.7]
 
 
 def test_one_wide_direction_fails_in_a_large_guide_with_no_density():

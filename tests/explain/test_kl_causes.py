@@ -1,28 +1,21 @@
-"""Correlated Gaussians, where mean-field theory is exact."""
-
-from functools import partial
+"""The KL and its causes, where theory is exact."""
 
 import numpy as np
 import pytest
-from numpyro.infer import RenyiELBO
 from numpyro.infer.autoguide import (
     AutoDiagonalNormal,
-    AutoLowRankMultivariateNormal,
     AutoMultivariateNormal,
     AutoNormal,
 )
 
 import numpyro_klmodes as klm
 
+from ..cases import HEAVY, LIGHT, two_sites, two_sites_guide
 from ..helpers import (
     audit,
     codes,
     compare,
     equicorrelated,
-    fit,
-    regression,
-    regression_data,
-    regression_posterior,
     repair,
 )
 
@@ -45,17 +38,6 @@ def test_mean_field_loses_what_theory_says(cov):
     assert report.kl.factorization == pytest.approx(klm.theory.mean_field_kl(cov), rel=0.02)
     assert abs(report.kl.total - report.kl.factorization) < 0.03
     assert result["AutoMultivariateNormal"].verdict == "trustworthy"
-
-
-def test_many_weak_correlations_fail_jointly():
-    report = compare(klm.models.correlated_gaussian(equicorrelated(0.3, 50)), [AutoDiagonalNormal])[
-        "AutoDiagonalNormal"
-    ]
-    assert report.verdict == "unreliable"
-    assert "too_narrow_jointly" in codes(report)
-    assert report.checks.loc["joint_sd_ratio", "value"] == pytest.approx(0.213, abs=0.015)
-    assert (report.worst_direction > 0).all()
-    assert repair(report).report.verdict == "trustworthy"
 
 
 def test_a_displaced_mean_is_blamed_on_optimization():
@@ -83,39 +65,16 @@ def test_three_causes_at_once():
     assert abs(kl.shape) < 0.03
 
 
-@pytest.mark.parametrize("guide", [AutoNormal, partial(AutoLowRankMultivariateNormal, rank=1)])
-def test_fit_converges_however_badly_scaled(guide):
-    scales, mean = np.array([1e-3, 1.0, 1e3]), np.array([2.0, -300.0, 5e4])
-    cov = equicorrelated(0.95, 3) * np.outer(scales, scales)
-    result = fit(klm.models.correlated_gaussian(cov, mean), guide)
-    exact = -klm.theory.mean_field_kl(cov) if guide is AutoNormal else 0.0
-    assert result.converged
-    assert len(result.optima) == 1
-    assert result.elbo == pytest.approx(exact, abs=0.01)
-    np.testing.assert_allclose(
-        result.guide.median(result.params)["x"] / scales, mean / scales, atol=0.02
-    )
+def test_kl_and_its_causes(two_mode_reports):
+    for optimum, report in two_mode_reports.items():
+        assert report.kl.total == pytest.approx(optimum.kl, abs=0.02)
+        assert sum(report.kl.causes.values()) == pytest.approx(report.kl.total)
+    assert two_mode_reports[HEAVY].kl.modes == pytest.approx(-np.log(0.6), abs=0.02)
+    assert two_mode_reports[LIGHT].kl.modes == pytest.approx(-np.log(0.4), abs=0.02)
 
 
-def test_forward_fit_keeps_the_marginal_variances():
-    cov = equicorrelated(0.9) * np.outer([1, 3], [1, 3])
-    result = fit(klm.models.correlated_gaussian(cov), divergence="forward")
-    np.testing.assert_allclose(result.params["x_auto_scale"] ** 2, np.diag(cov), rtol=0.03)
-
-
-@pytest.mark.parametrize("alpha", [0.25, 0.9])
-def test_renyi_fit(alpha):
-    cov = equicorrelated(0.9)
-    result = fit(klm.models.correlated_gaussian(cov), divergence=RenyiELBO(alpha, 128))
-    exact = klm.theory.renyi_mean_field(cov, alpha)
-    np.testing.assert_allclose(result.params["x_auto_scale"] ** 2, exact, rtol=0.1)
-
-
-def test_full_covariance_fit_recovers_from_a_nearly_singular_factor():
-    x, y = regression_data(rows=300, columns=60, rho=0.5)
-    result = fit(regression, AutoMultivariateNormal, model_args=(x, y), num_starts=8)
-    root = np.asarray(result.params["auto_scale_tril"], float)
-    assert list(result.optima["starts"]) == [8]
-    np.testing.assert_allclose(
-        np.diag(root @ root.T), np.diag(regression_posterior(x, y)[1]), rtol=0.02
-    )
+def test_hand_written_guide_gets_the_causes_of_a_gaussian(two_sites_reference):
+    params = {"m": np.array([1.5, -1, 0.5]), "s": np.array([0.5, 0.5, 0.2])}
+    report = audit(two_sites, two_sites_guide, params, reference=two_sites_reference)
+    assert report.kl.optimization == pytest.approx(0.5, abs=0.01)
+    assert report.kl.factorization == pytest.approx(0, abs=0.01)

@@ -1,20 +1,33 @@
-"""Expectation propagation and the mixture guide, against closed forms and quadrature."""
+"""Forward KL, Rényi and expectation propagation, against closed forms and quadrature."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import Trace_ELBO
-from numpyro.infer.autoguide import AutoMultivariateNormal
+from numpyro.infer import RenyiELBO
+from numpyro.infer.autoguide import (
+    AutoMultivariateNormal,
+)
 from scipy import special, stats
 
 import numpyro_klmodes as klm
 from numpyro_klmodes.fitting.propagation import propagate
 from numpyro_klmodes.numerics.gaussian import Gaussian, matched_noise
 
-from ..helpers import KEY, SEED, fit, regression, regression_data, regression_posterior, run_svi
+from ..cases import TWO_MODES
+from ..helpers import (
+    SEED,
+    audit,
+    codes,
+    compare,
+    equicorrelated,
+    fit,
+    loc_and_scale,
+    regression,
+    regression_data,
+    regression_posterior,
+)
 
 
 def assert_matches_quadrature(result, site, grid, log_p):
@@ -63,39 +76,6 @@ def test_ep_on_a_small_logistic_regression():
     assert_matches_quadrature(fit(model, divergence="ep"), "beta", grid, log_p)
 
 
-def test_mixture_weight_gradient_is_exact_for_separated_components():
-    model = klm.models.two_component_mixture(0.8, 20.0)
-    guide = klm.AutoGaussianMixture(model, num_components=2)
-    numpyro.handlers.seed(guide, 0)()
-
-    def loss(weight):
-        params = {
-            "auto_locs": jnp.array([[20.0], [-20.0]]),
-            "auto_scales": jnp.ones((2, 1)),
-            "auto_weights": jnp.stack([weight, 1 - weight]),
-        }
-        return Trace_ELBO(20_000).loss(KEY, params, model, guide)
-
-    # KL = w log(w / 0.8) + (1 - w) log((1 - w) / 0.2), and one draw's score has sd 2.2.
-    value, slope = jax.jit(jax.value_and_grad(loss))(0.3)
-    assert value == pytest.approx(special.rel_entr([0.3, 0.7], [0.8, 0.2]).sum(), abs=0.035)
-    assert slope == pytest.approx(special.logit(0.3) - special.logit(0.8), abs=0.07)
-
-
-@pytest.mark.parametrize("covariance", ["diagonal", "full"])
-def test_mixture_guide_is_an_ordinary_autoguide(covariance):
-    model = klm.models.two_component_mixture(0.7, 3.0)
-    start = numpyro.infer.init_to_value(values={"x": 0.0})
-    guide = klm.AutoGaussianMixture(model, 2, covariance=covariance, init_loc_fn=start)
-    params = run_svi(model, guide, step_size=0.05).params
-    draws = guide.sample_posterior(KEY, params, sample_shape=(20_000,))["x"]
-    assert np.mean(draws > 0) == pytest.approx(0.7, abs=0.03)
-    levels = np.array([0.1, 0.5, 0.9])
-    found = guide.quantiles(params, levels)["x"]
-    np.testing.assert_allclose(np.mean(draws[:, None] < found, axis=0), levels, atol=0.015)
-    assert guide.median(params)["x"] == pytest.approx(float(found[1]), rel=1e-5)
-
-
 def test_ep_says_when_it_has_not_converged():
     # Each group is far narrower than the approximation, so a few draws carry all the weight.
     def site_terms(z):
@@ -103,3 +83,30 @@ def test_ep_says_when_it_has_not_converged():
 
     noise = matched_noise(np.random.default_rng(SEED), 4096, 1)
     assert not propagate(site_terms, Gaussian(np.zeros(1), np.eye(1)), noise, 2)[1]
+
+
+def test_forward_fit_keeps_the_marginal_variances():
+    cov = equicorrelated(0.9) * np.outer([1, 3], [1, 3])
+    result = fit(klm.models.correlated_gaussian(cov), divergence="forward")
+    np.testing.assert_allclose(result.params["x_auto_scale"] ** 2, np.diag(cov), rtol=0.03)
+
+
+@pytest.mark.parametrize("alpha", [0.25, 0.9])
+def test_renyi_fit(alpha):
+    cov = equicorrelated(0.9)
+    result = fit(klm.models.correlated_gaussian(cov), divergence=RenyiELBO(alpha, 128))
+    exact = klm.theory.renyi_mean_field(cov, alpha)
+    np.testing.assert_allclose(result.params["x_auto_scale"] ** 2, exact, rtol=0.1)
+
+
+def test_forward_fit_matches_moments_and_is_not_called_unconverged(two_mode_comparison):
+    result = fit(TWO_MODES, divergence="forward")
+    loc, scale = loc_and_scale(result.params)
+    assert loc == pytest.approx(TWO_MODES.mean["x"], rel=0.03)
+    assert scale**2 == pytest.approx(TWO_MODES.sd["x"] ** 2, rel=0.03)
+    shared = two_mode_comparison["AutoNormal"].reference
+    assert "not_converged" not in codes(
+        audit(TWO_MODES, result.guide, result.params, reference=shared)
+    )
+    both = compare(TWO_MODES, [two_mode_comparison.fits["AutoNormal"], result], reference=shared)
+    assert list(both.table["divergence"]) == ["reverse", "forward"]

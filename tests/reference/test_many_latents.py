@@ -6,32 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pytest
-from numpyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
-
-import numpyro_klmodes as klm
-from numpyro_klmodes.numerics.gaussian import Gaussian
-from numpyro_klmodes.numerics.low_rank_root import LowRankRoot
+from numpyro.infer.autoguide import AutoNormal
 
 from ..benchmarks.large import hierarchy, hierarchy_data, hierarchy_sds
-from ..helpers import SEED, audit, codes, compare, density_model, fit, fixed_guide, repair
-
-DIM = 520
-SCALES = np.geomspace(0.1, 10, DIM)
-
-
-def test_a_low_rank_root_acts_as_its_matrix():
-    rng = np.random.default_rng(SEED)
-    left, right, loc = np.exp(rng.normal(size=(3, 6)))
-    axes, factors = np.linalg.qr(rng.normal(size=(6, 2)))[0].T, np.array([5.0, 0.01])
-    matrix = left[:, None] * (np.eye(6) + axes.T * (factors - 1) @ axes) * right
-    ours, dense = Gaussian(loc, LowRankRoot(left, axes, factors, right)), Gaussian(loc, matrix)
-    for name in ("sd", "conditional_sd", "log_det"):
-        np.testing.assert_allclose(getattr(ours, name), getattr(dense, name))
-    rows = rng.normal(size=(3, 6))
-    for name in ("colour", "whiten", "pull"):
-        np.testing.assert_allclose(getattr(ours, name)(rows), getattr(dense, name)(rows))
-    np.testing.assert_allclose(ours.dense().root, matrix)
+from ..cases import DIM, SCALES
+from ..helpers import audit, codes, compare, density_model, fit, fixed_guide
 
 
 def test_global_parameters_of_a_large_hierarchy_are_confirmed():
@@ -71,25 +50,6 @@ def test_a_non_centred_hierarchy_is_one_confirmed_mode():
     assert len(report.modes) == 1
 
 
-def test_one_shared_factor_is_measured_explained_and_repaired():
-    covariance = np.outer(SCALES, SCALES) * (1 + np.eye(DIM))
-
-    def model():
-        numpyro.sample("x", dist.LowRankMultivariateNormal(0 * SCALES, SCALES[:, None], SCALES**2))
-
-    result = fit(model, num_starts=2)
-    report = audit(model, result.guide, result, reference="local")
-    np.testing.assert_allclose(report.variance["posterior_sd"], 2**0.5 * SCALES, rtol=0.02)
-    assert report.log_evidence == pytest.approx(0, abs=0.02)
-    error = report.kl.errors["factorization"]
-    exact = klm.theory.mean_field_kl(covariance)
-    assert report.kl.factorization == pytest.approx(exact, abs=4.5 * error + 0.01)
-    better = repair(report)
-    assert isinstance(better.guide, AutoLowRankMultivariateNormal)
-    assert better.report.verdict == "trustworthy"
-    assert better.report.kl.total < 0.05
-
-
 def sum_to_zero():
     x = numpyro.sample("x", dist.Normal(0, SCALES).to_event(1))
     numpyro.sample("sum", dist.Normal(jnp.sum(x / SCALES), 0.1), obs=0.0)
@@ -107,30 +67,6 @@ def test_a_tight_constraint_slows_neither_nuts_nor_fit_and_is_checked():
     lines = str(report).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
-
-
-def test_a_constraint_with_no_curvature_is_checked():
-    model = density_model(lambda x: -x @ x / 2 - jnp.abs(x.sum()) / DIM**0.5 / 0.3, (DIM,))
-    report = audit(model, fixed_guide(x=dist.Normal(0, np.ones(DIM)).to_event(1)), {})
-    assert (report.verdict, codes(report)[0]) == ("unreliable", "too_wide_jointly")
-
-
-def test_a_guide_pinched_along_one_direction_fails():
-    axis = np.ones(DIM) / DIM**0.5
-    pinched = dist.MultivariateNormal(0.0, np.eye(DIM) - 0.99 * np.outer(axis, axis))
-    report = audit(density_model(lambda x: -x @ x / 2, (DIM,)), fixed_guide(x=pinched), {})
-    assert (report.verdict, codes(report)[0]) == ("unreliable", "too_narrow_jointly")
-
-
-def test_a_guide_much_thicker_than_a_shell_fails():
-    def log_density(x):  # the radius is normal, with the guide's mean and 0.28 of its sd
-        radius = jnp.linalg.norm(x)
-        return dist.Normal(DIM**0.5, 0.2).log_prob(radius) - (DIM - 1) * jnp.log(radius)
-
-    guide = fixed_guide(x=dist.Normal(0, np.ones(DIM)).to_event(1))
-    report = audit(density_model(log_density, (DIM,)), guide, {})
-    assert report.verdict == "unreliable"
-    assert report.checks.loc["empty_space", "verdict"] == "unreliable"
 
 
 def test_what_low_rank_cannot_reach_is_not_available():

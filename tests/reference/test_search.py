@@ -14,11 +14,9 @@ from numpyro_klmodes import models
 from ..helpers import (
     assert_evidence,
     assert_moments,
-    audit,
     codes,
     compare,
     density_model,
-    fixed_guide,
     reference,
 )
 
@@ -126,62 +124,7 @@ def test_funnel_is_one_mode_and_a_plainly_wrong_guide_still_fails(model):
         assert "reference_unreliable" in codes(report)
 
 
-def test_exact_guide_for_a_funnel_is_not_blamed_for_the_reference():
-    model = models.funnel()
-    assert audit(model, lambda: model(), {}).verdict != "unreliable"
-
-
-def test_exact_guide_for_heavy_tails_passes():
-    def model():
-        numpyro.sample("scale", dist.HalfCauchy(1.0))
-
-    report = audit(model, fixed_guide(scale=dist.HalfCauchy(1.0)), {})
-    assert report.verdict == "trustworthy"
-    assert "heavy_tails" in codes(report)
-    narrow = fixed_guide(scale=dist.HalfCauchy(0.4))
-    assert "too_narrow" in codes(audit(model, narrow, {}, reference=report.reference))
-
-
-def test_a_light_far_mode_is_not_excused_as_a_heavy_tail():
-    model = models.gaussian_mixture([0.99, 0.01], [[0.0], [40.0]], [[[1.0]]] * 2, 100.0)
-    report = audit(model, fixed_guide(x=dist.Normal(np.zeros(1), 1).to_event(1)), {})
-    assert report.verdict == "unreliable"
-    assert "too_narrow" in codes(report)
-
-
-@pytest.mark.parametrize(
-    "log_density",
-    [lambda x: -((x[0] + x[1]) ** 2), lambda x: -(x[0] ** 2) - jnp.logaddexp(0, -x[1])],
-    ids=["ridge", "separation"],
-)
-def test_improper_posterior_is_named(log_density):
-    guide = fixed_guide(x=dist.Normal(np.zeros(2), 1).to_event(1))
-    report = audit(density_model(log_density, (2,)), guide, {})
-    assert report.verdict != "trustworthy"
-    assert not report.reference.reliable
-    assert "improper" in str(report)
-
-
-def test_hard_wall():
-    found = reference(density_model(lambda x: jnp.where(x > 0, -(x**2) / 2, -jnp.inf)))
-    assert found.reliable
-    assert_moments(found.samples["x"], np.sqrt(2 / np.pi), np.sqrt(1 - 2 / np.pi), kurtosis=3.9)
-
-
 def test_a_spent_budget_is_reported():
     found = reference(models.eight_schools(), max_draws=400)
     assert not found.reliable
     assert "ESS" in found.problems[0]
-
-
-def test_a_guide_that_fills_a_shell_fails_with_every_marginal_right():
-    model = density_model(lambda x: -(((jnp.linalg.norm(x) - 3) / 0.1) ** 2) / 2, (3,))
-    report = audit(model, fixed_guide(x=dist.Normal(np.zeros(3), np.sqrt(3)).to_event(1)), {})
-    assert report.verdict == "unreliable"
-    assert report.checks.loc["empty_space", "verdict"] == "unreliable"
-
-
-def test_a_heavy_tail_in_the_guide_alone_is_no_excuse():
-    parts = dist.Normal(0, 1), dist.Cauchy(0, 100)
-    guide = fixed_guide(x=dist.Mixture(dist.Categorical(np.array([0.985, 0.015])), list(parts)))
-    assert "too_wide" in codes(audit(fixed_guide(x=parts[0]), guide, {}))

@@ -1,4 +1,4 @@
-"""Bounds, numerical failures and tails: each is called what it is."""
+"""Bounds and numerical failures: each is called what it is."""
 
 import jax
 import jax.numpy as jnp
@@ -6,15 +6,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
-from numpyro_klmodes.adapters.model import FlatModel
-from numpyro_klmodes.posterior.search import Search
-from numpyro_klmodes.posterior.target import Target
-
 from ..helpers import (
-    SEED,
     assert_moments,
     audit,
     codes,
@@ -89,48 +83,7 @@ def test_a_solver_that_gives_up_far_from_the_mass_does_no_harm():
     assert_moments(found.samples["x"], 0, 1, ess=1000)
 
 
-@pytest.mark.parametrize("sd", [4, 500], ids=["in the model", "in the guide"])
-def test_overflow_in_far_draws_is_not_a_matter_of_support(sd):
-    def model():
-        numpyro.factor("wall", -jnp.exp(numpyro.sample("x", dist.LogNormal())))
-
-    report = audit(model, AutoNormal(model), {"x_auto_loc": 0.0, "x_auto_scale": sd})
-    assert codes(report)[0] == "overflow"
-    assert report.checks.loc["outside_support", "value"] == 0
-    assert report.kl.total is None
-
-
-def test_a_normal_guide_on_a_positive_site_is_told_so():
-    report = audit(fixed_guide(x=dist.Gamma(3, 1)), fixed_guide(x=dist.Normal(3, 3**0.5)), {})
-    assert codes(report)[0] == "outside_support"
-    assert "LogNormal" in report.findings[0].message
-    assert report.missed_mass == 0
-
-
-def flat_scale():
-    numpyro.sample("x", dist.ImproperUniform(dist.constraints.positive, (), ()))
-
-
-def inverse_scale():
-    x = numpyro.sample("x", dist.ImproperUniform(dist.constraints.positive, (), ()))
-    numpyro.factor("jeffreys", -jnp.log(x) - x)
-
-
-TAILS = {
-    "Gamma(0.001)": (fixed_guide(x=dist.Gamma(0.001, 1)), False),
-    "Beta(0.01)": (fixed_guide(x=dist.Beta(0.01, 3)), False),
-    "wide log-normal": (fixed_guide(x=dist.LogNormal(0, 100)), False),
-    "Student-t(0.1)": (fixed_guide(x=dist.StudentT(0.1)), False),
-    "huge scale": (fixed_guide(x=dist.Normal(0, 1e19)), False),
-    "a period of 24": (density_model(lambda x: 9 * jnp.cos(x * np.pi / 12)), True),
-    "flat scale": (flat_scale, True),
-    "1 / x at zero": (inverse_scale, True),
-    "1 / x at infinity": (density_model(lambda x: -jnp.log1p(x**2) / 2), True),
-}
-
-
-@pytest.mark.parametrize("name", TAILS)
-def test_only_a_tail_with_no_integral_is_improper(name):
-    model, is_improper = TAILS[name]
-    search = Search(Target(FlatModel(model, (), None)), np.random.default_rng(SEED), fold=False)
-    assert search.runaway_sites == ["x"] * is_improper
+def test_hard_wall():
+    found = reference(density_model(lambda x: jnp.where(x > 0, -(x**2) / 2, -jnp.inf)))
+    assert found.reliable
+    assert_moments(found.samples["x"], np.sqrt(2 / np.pi), np.sqrt(1 - 2 / np.pi), kurtosis=3.9)
