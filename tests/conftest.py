@@ -1,8 +1,32 @@
-import os
+"""The --seed option, and settings that make some thousands of small compilations cheaper."""
 
-# Two test processes on two cores: spinning BLAS threads would only get in each other's way.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("MPLBACKEND", "Agg")
+import gc
+import os
+import tempfile
+from importlib.metadata import version
+
+import pytest
+
+# The tests' own SVI runs and eager operations take far longer to compile than to run. The
+# package's programs keep the optimisation level that it asks for.
+XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):  # later XLA aborts on this flag
+    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+
+ENVIRONMENT = {
+    # Two test processes on two cores: spinning BLAS threads would only get in each other's way.
+    "OPENBLAS_NUM_THREADS": "1",
+    "MPLBACKEND": "Agg",
+    "XLA_FLAGS": XLA_FLAGS,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS": "0",
+    # In the workers, glibc keeps freed memory instead of faulting it in again.
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TOP_PAD_": str(2**26),
+}
+for name, value in ENVIRONMENT.items():
+    os.environ.setdefault(name, value)
 
 
 def pytest_addoption(parser):
@@ -12,5 +36,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Through the environment, so that subprocesses get it too and helpers.py needs no pytest.
     os.environ["KLMODES_TEST_SEED"] = str(config.getoption("seed"))
-    # Only now, since importing them reads the seed.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # the workers inherit this run's
+        cache = tempfile.TemporaryDirectory(prefix="klmodes-jax-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+    # Only now, since importing them reads the settings above.
     config.pluginmanager.import_plugin("tests.fixtures")
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """JAX's caches grow to millions of objects, which each full collection would walk again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -1,6 +1,7 @@
 """No output, no global state, no stale answers, few compilations, and Ctrl-C works."""
 
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -31,7 +32,9 @@ def test_import_is_silent_and_changes_nothing():
         "assert before.items() <= jax.config.values.items(); "
         "assert not {'numpyro_klmodes.plots', 'numpyro_klmodes.theory'} & set(sys.modules)"
     )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    # Without the suite's settings, which would hide the package's making the same ones.
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    done = subprocess.run([sys.executable, "-c", code], env=plain, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -41,7 +44,7 @@ def test_an_audit_compiles_few_programs_and_a_second_none():
     result = run_svi(regression, guide, *data, steps=10)
     compilations = []
 
-    def count(event, duration, **_):
+    def count(event, duration, **_):  # a hit in the cache on disk is such an event too
         compilations.extend([event] * event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(count)

@@ -26,7 +26,11 @@ from ..helpers import SEED, compare
 GUIDE, SITE = r"_$\broken$", r"$\broken_1$"  # neither is valid mathtext
 
 matplotlib.use("agg")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "error::RuntimeWarning",
+    "ignore:Error reading persistent compilation cache",  # another worker is writing the entry
+)
 
 
 def model():

@@ -88,6 +88,7 @@ assert_moments(short.samples["beta"], regression_posterior(x, y)[0], exact, ess=
 
 
 def test_work_spreads_over_several_devices():
+    # This replaces the suite's XLA flags, so a costly model is also compiled as a user's would be.
     forced = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
         [sys.executable, "-c", SHARDED],
