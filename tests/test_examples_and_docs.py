@@ -53,7 +53,16 @@ def test_example_of_a_users_test():
 
 
 @pytest.mark.parametrize("name", ["divergence_figures", "optima_figures"])
-def test_figures_are_those_of_the_manual(name, tmp_path):
+def test_figures_are_those_of_the_manual(name, tmp_path, monkeypatch):
+    fit, fits = klm.fit, {}
+
+    def fit_each_kind_once(key, model, guide, **options):  # the markers' places are not checked
+        kind = type(model), getattr(guide, "func", guide), options.get("divergence")
+        if kind not in fits:
+            fits[kind] = fit(key, model, guide, **options)
+        return fits[kind]
+
+    monkeypatch.setattr(klm, "fit", fit_each_kind_once)
     example(name)["main"](tmp_path)
     drawn = {path.name for path in tmp_path.glob("*.png")}
     assert drawn
