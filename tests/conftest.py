@@ -19,7 +19,7 @@ ENVIRONMENT = {
     "MPLBACKEND": "Agg",
     "XLA_FLAGS": XLA_FLAGS,
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    "JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS": "0",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
     # In the workers, glibc keeps freed memory instead of faulting it in again.
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
