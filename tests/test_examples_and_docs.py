@@ -9,6 +9,8 @@ import pytest
 
 import numpyro_klmodes as klm
 
+from .helpers import SEED
+
 ROOT = Path(__file__).parent.parent
 SHOWS = {
     "quickstart": ["missed_mode", "Optimum 1, AutoDiagonalNormal", "Mean-field theory predicts"],
@@ -25,8 +27,16 @@ PAGES = [
 ]
 
 
+def run(source, path, variables):
+    """With its keys moved by the suite's seed, since what it shows must not be one key's luck."""
+    source = re.sub(r"(random\.key\()(\d+)", lambda key: f"{key[1]}{int(key[2]) + SEED}", source)
+    exec(compile(source, path, "exec"), variables)
+    return variables
+
+
 def example(name):
-    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    path = ROOT / "examples" / f"{name}.py"
+    return run(path.read_text("utf-8"), path, {"__name__": name})
 
 
 @pytest.mark.parametrize("name", SHOWS)
@@ -43,7 +53,16 @@ def test_example_of_a_users_test():
 
 
 @pytest.mark.parametrize("name", ["divergence_figures", "optima_figures"])
-def test_figures_are_those_of_the_manual(name, tmp_path):
+def test_figures_are_those_of_the_manual(name, tmp_path, monkeypatch):
+    fit, fits = klm.fit, {}
+
+    def fit_each_kind_once(key, model, guide, **options):  # the markers' places are not checked
+        kind = type(model), getattr(guide, "func", guide), options.get("divergence")
+        if kind not in fits:
+            fits[kind] = fit(key, model, guide, **options)
+        return fits[kind]
+
+    monkeypatch.setattr(klm, "fit", fit_each_kind_once)
     example(name)["main"](tmp_path)
     drawn = {path.name for path in tmp_path.glob("*.png")}
     assert drawn
@@ -55,7 +74,7 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(compile(block, page.name, "exec"), variables)
+        run(block, page.name, variables)
     plt.close("all")
     assert any(isinstance(v, klm.Report | klm.Fit | klm.Comparison) for v in variables.values())
 
