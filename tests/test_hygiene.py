@@ -72,7 +72,7 @@ def test_changed_data_gets_a_new_answer_and_old_results_are_freed():
     )
     with pytest.raises(ValueError, match="other data"):
         audit(regression, guide, {}, model_args=(x, y), reference=first.reference)
-    compiled = weakref.ref(second.reference._posterior.target)
+    compiled = weakref.ref(second.reference._posterior.density)
     del second
     gc.collect()
     assert compiled() is None
@@ -92,13 +92,13 @@ def test_calls_on_two_threads_are_right_and_leave_blas_as_it_was():
 
 LONG_RUN = """
 import numpyro_klmodes as klm
-from numpyro_klmodes.posterior.sampler import Sampler
-sample = Sampler.sample
+from numpyro_klmodes.reference.nuts.chains import Chains
+sample = Chains.sample
 def announce_and_run_for_ever(self, mode, count):
     sample(self, mode, 1)
     print("sampling", flush=True)
     sample(self, mode, 10**9)
-Sampler.sample = announce_and_run_for_ever
+Chains.sample = announce_and_run_for_ever
 klm.nuts_reference(0, klm.models.funnel(), progress_bar=False)
 """
 

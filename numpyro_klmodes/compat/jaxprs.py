@@ -103,6 +103,15 @@ def cost_of(jaxpr: Any) -> Cost:
     return Cost(work, peak, "while" in names)
 
 
+def _adds_two_components(equation: Any) -> bool:
+    """A `logaddexp` of two arrays; that of a softplus has a scalar."""
+    inner = equation.params.get("call_jaxpr")
+    is_sum = (
+        inner is not None and getattr(inner, "jaxpr", inner).debug_info.func_name == "logaddexp"
+    )
+    return is_sum and all(var.aval.shape for var in equation.invars)
+
+
 def component_counts(jaxpr: Any) -> set[int]:
     """Sizes of the axes that a log-sum-exp removes once per observation.
 
@@ -112,7 +121,7 @@ def component_counts(jaxpr: Any) -> set[int]:
     for equation, repeats in _equations(jaxpr):
         if equation.primitive.name == "reduce_max":
             count = _largest(equation.invars) // max(_largest(equation.outvars), 1)
-        elif equation.params.get("name") == "logaddexp":
+        elif _adds_two_components(equation):
             count = 2
         else:
             continue

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..render.arviz import Labels
 from ..render.summary import worst_rows
 from ..results.comparison import Comparison
 from ..results.fit import Fit
+from ..results.labels import Labels
 from ..results.reference import Reference
 from ..results.report import Report
 from ..results.verdicts import Verdict

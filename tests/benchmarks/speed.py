@@ -22,7 +22,7 @@ from numpyro.infer.util import initialize_model
 from scipy import stats
 
 import numpyro_klmodes as klm
-from numpyro_klmodes.numerics.chains import spread_effective_size
+from numpyro_klmodes.montecarlo import spread_effective_size
 
 from . import posteriordb
 from .accuracy import errors_against

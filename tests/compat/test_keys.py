@@ -9,8 +9,8 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import numpyro_klmodes as klm
-from numpyro_klmodes.adapters.inputs import generator_from
-from numpyro_klmodes.numerics.keys import as_key
+from numpyro_klmodes.compat.keys import as_key
+from numpyro_klmodes.model.job import generator_from
 
 from ..helpers import SEED, audit, compare, density_model, fixed_guide
 

@@ -13,7 +13,8 @@ from scipy import special, stats
 
 import numpyro_klmodes as klm
 from numpyro_klmodes.fitting.propagation import propagate
-from numpyro_klmodes.numerics.gaussian import Gaussian, matched_noise
+from numpyro_klmodes.gaussian import independent
+from numpyro_klmodes.gaussian.noise import matched_noise
 
 from ..cases import TWO_MODES
 from ..helpers import (
@@ -82,7 +83,7 @@ def test_ep_says_when_it_has_not_converged():
         return np.hstack([-1e6 * (z**2 - 4) ** 2, -(z**2) / 2])
 
     noise = matched_noise(np.random.default_rng(SEED), 4096, 1)
-    assert not propagate(site_terms, Gaussian(np.zeros(1), np.eye(1)), noise, 2)[1]
+    assert not propagate(site_terms, independent(np.zeros(1)), noise, 2)[1]
 
 
 def test_forward_fit_keeps_the_marginal_variances():

@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.infer import Trace_ELBO, TraceEnum_ELBO
 
-from numpyro_klmodes.adapters.model import FlatModel
+from numpyro_klmodes.model.flat import FlatModel
 
 from ..helpers import KEY, SEED
 

@@ -6,16 +6,14 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from numpyro_klmodes.adapters.model import FlatModel
-from numpyro_klmodes.posterior.search import Search
-from numpyro_klmodes.posterior.target import Target
+from numpyro_klmodes.reference.search import Search
 
 from ..helpers import (
-    SEED,
     audit,
     density_model,
     fixed_guide,
 )
+from ..toys import job_for
 
 
 def flat_scale():
@@ -43,7 +41,7 @@ TAILS = {
 @pytest.mark.parametrize("name", TAILS)
 def test_only_a_tail_with_no_integral_is_improper(name):
     model, is_improper = TAILS[name]
-    search = Search(Target(FlatModel(model, (), None)), np.random.default_rng(SEED), fold=False)
+    search = Search(job_for(model))
     assert search.runaway_sites == ["x"] * is_improper
 
 

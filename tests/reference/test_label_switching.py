@@ -87,3 +87,12 @@ def test_mirror_modes_are_not_relabellings():
 
     found = reference(model)
     assert list(found.modes["copies"]) == [1, 1]
+
+
+def test_two_components_added_by_logaddexp_fold():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 20).expand([2]))
+        numpyro.factor("y", jnp.logaddexp(*(dist.Normal(m).log_prob(y) for m in mu)).sum())
+
+    found = reference(model, model_args=(clusters(2).ravel(),), target_ess=400)
+    assert list(found.modes["copies"]) == [2]

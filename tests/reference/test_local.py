@@ -79,7 +79,7 @@ exact = np.sqrt(np.diag(regression_posterior(x, y)[1]))
 np.testing.assert_allclose(report.variance["posterior_sd"], exact, rtol=0.02)
 theory = klm.theory.mean_field_kl(regression_posterior(x, y)[1])
 np.testing.assert_allclose([report.kl.factorization, report.kl.total], [theory] * 2, atol=0.03)
-target = report.reference._posterior.target
+target = report.reference._posterior.density
 output = target.gradient_program._program.on_device(np.zeros((target.gradient_program._size, 50)))
 assert len(output[0].sharding.device_set) == 2
 short = reference(regression, model_args=(x, y), target_ess=300)

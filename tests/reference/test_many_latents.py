@@ -61,7 +61,7 @@ def test_a_tight_constraint_slows_neither_nuts_nor_fit_and_is_checked():
     # The prior has every marginal right, and is 228 times too wide along the sum.
     report = audit(sum_to_zero, fixed_guide(x=dist.Normal(0, SCALES).to_event(1)), {})
     assert report.reference.reliable
-    assert report.reference._posterior.sampler.gradients < 200_000
+    assert report.reference._posterior.state.gradients < 200_000
     np.testing.assert_allclose(report.variance["posterior_sd"], SCALES, rtol=4.5 / 2000**0.5)
     assert (report.verdict, codes(report)[0]) == ("unreliable", "too_wide_jointly")
     lines = str(report).splitlines()

@@ -1,0 +1,46 @@
+"""What every guide family must do: offer candidates that are the guides they turn into."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import numpyro_klmodes as klm
+from numpyro_klmodes.reference import method_for
+from numpyro_klmodes.reference.posterior import Request
+from numpyro_klmodes.repairs.base import Task
+from numpyro_klmodes.repairs.families import FAMILIES
+from numpyro_klmodes.results.report import CAUSES
+
+from .. import toys
+from ..helpers import equicorrelated
+
+MODELS = {
+    "one": lambda: klm.models.correlated_gaussian(equicorrelated(0.5, 30)),
+    "modes": klm.models.two_component_mixture,
+}
+
+
+@cache
+def task_for(name):
+    job = toys.job_for(MODELS[name]())
+    return Task(job, method_for("local", job.density).estimate(job, Request()))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, toys.STUDENT], ids=lambda family: family.name)
+def test_a_candidate_is_its_guide(family):
+    assert family.cures <= set(CAUSES)
+    task = task_for("modes" if "modes" in family.cures or family is toys.STUDENT else "one")
+    candidate, rng = next(family.build(task)), task.job.rng
+    guide = candidate.as_guide()
+    tried, final = candidate.draw(rng, 4000), guide.draw(rng, 4000)
+    assert guide.divergence == candidate.divergence
+    for ours, theirs in ((tried.log_q, final.log_q), (tried.z.sum(axis=1), final.z.sum(axis=1))):
+        assert stats.ks_2samp(ours, theirs).pvalue > 1e-5
+    if "modes" in family.cures:
+        assert np.mean(final.z > 0) == pytest.approx(0.6, abs=4.5 * np.sqrt(0.24 / 4000))
+
+
+def test_several_modes_must_be_cured():
+    assert (task_for("one").causes, task_for("modes").causes) == (set(), {"modes"})
