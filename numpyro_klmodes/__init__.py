@@ -4,18 +4,14 @@ import importlib
 from types import ModuleType
 
 from . import models
-from .api.audit import audit
-from .api.compare import compare
-from .api.fit import fit
-from .api.nuts_reference import nuts_reference
-from .api.repair import repair
-from .api.tables import mode_table, variance_table
+from .api import audit, compare, fit, nuts_reference, repair
 from .guides.mixture import AutoGaussianMixture
 from .results.comparison import Comparison
 from .results.fit import Fit
 from .results.reference import Reference
 from .results.report import KL, Report
 from .results.verdicts import Finding, Tolerances, Verdict
+from .tables import mode_table, variance_table
 
 __version__ = "0.3.0"
 __all__ = [

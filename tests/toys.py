@@ -13,8 +13,7 @@ from numpyro_klmodes.guides.fitted import FittedGuide
 from numpyro_klmodes.model.density import Density
 from numpyro_klmodes.model.flat import FlatModel
 from numpyro_klmodes.model.job import Job
-from numpyro_klmodes.reference.masses import Masses
-from numpyro_klmodes.reference.partition import Shape
+from numpyro_klmodes.reference.partition import Masses, Shape
 from numpyro_klmodes.reference.posterior import Mode, ReferenceMethod, pool
 from numpyro_klmodes.reference.problems import Problem
 from numpyro_klmodes.repairs.base import GuideFamily

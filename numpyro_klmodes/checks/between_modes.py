@@ -10,8 +10,8 @@ from ..gaussian.contrasts import discriminant
 from ..results.verdicts import Verdict
 from .base import Check, Context, Fault, Judgement, Measurement
 from .pairing import Pairing
+from .parts import Side, along
 from .rows import misshapen
-from .sides import Side, along
 
 _MAIN_MODES, _MIN_DRAWS = 4, 20  # of each side; and in a mode that an axis can end in
 _STRADDLING_SHARE = 0.05

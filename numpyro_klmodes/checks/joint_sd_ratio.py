@@ -16,9 +16,8 @@ from ..gaussian.moments import moments_of
 from .base import Check, Context, Fault, Judgement, Measurement
 from .kl import suspect_parts
 from .pairing import Pairing
-from .parts import FEW_DIMENSIONS, Part, largest_first
+from .parts import FEW_DIMENSIONS, Part, along, largest_first
 from .rows import ratios_of
-from .sides import along
 
 _MODES, _AXES = 4, 96  # searched for steep directions, and the directions in all
 

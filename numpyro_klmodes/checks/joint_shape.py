@@ -20,8 +20,7 @@ from .base import REMEDIES, Check, Context, Fault, Measurement
 from .kl import suspect_parts
 from .mismatch import MAX_AXES
 from .pairing import Pairing
-from .parts import Part, listed, notable
-from .sides import Side
+from .parts import Part, Side, listed, notable
 
 _DRAWS, _NEIGHBOURS = 3000, 15  # in each half of each side
 _MAX_PAIRED = 1000  # dimensions, of which every pair is compared

@@ -16,8 +16,7 @@ from ..results.verdicts import with_error
 from .base import Check, Context, Fault, Measurement
 from .kl import suspect_parts
 from .pairing import Pairing
-from .parts import FEW_DIMENSIONS, Part, draws_suffice
-from .sides import Side
+from .parts import FEW_DIMENSIONS, Part, Side, draws_suffice
 
 _FAILING_ERRORS = 4.5  # about as many as a verdict of "unreliable" needs
 

@@ -15,8 +15,7 @@ from ..montecarlo import Design
 from ..reference.posterior import Posterior
 from ..results.verdicts import Tolerances
 from .marginals import compare_sites, guide_columns_only
-from .parts import Part, by_mode
-from .sides import Side
+from .parts import Part, Side, by_mode
 
 Result = TypeVar("Result")
 _MIN_USABLE_DRAWS = 200

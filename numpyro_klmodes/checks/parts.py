@@ -11,13 +11,48 @@ from ..gaussian import Gaussian
 from ..gaussian.contrasts import normalised
 from ..gaussian.moments import moments_of, shows_covariance, spread, tamed
 from ..guides.sampler import Score
+from ..montecarlo import Design
 from ..reference.posterior import Posterior
+from .marginals import compare_rows
 from .mismatch import Mismatch
-from .sides import Side
 
 FEW_DIMENSIONS = 10  # up to which draws find the worst direction with no help from gradients
 _MIN_DRAWS_IN_MODE = 400
 _NOTABLE_MASS = 0.1
+
+
+@dataclass(frozen=True)
+class Side:
+    """Unconstrained draws, all finite, and how they were made."""
+
+    z: np.ndarray
+    design: Design
+
+    def subset(self, keep: np.ndarray | slice) -> "Side":
+        return Side(self.z[keep], self.design.subset(keep))
+
+    def halves(self) -> tuple["Side", "Side"]:
+        """One to find something on, and one to measure it on."""
+        middle = len(self.z) // 2
+        return self.subset(slice(middle)), self.subset(slice(middle, None))
+
+    def columns(self, chosen: np.ndarray) -> "Side":
+        return self if len(chosen) == self.z.shape[1] else Side(self.z[:, chosen], self.design)
+
+    def in_mode(self, mode: int) -> "Side":
+        return Side(self.z[self.design.labels == mode], Design(self.design.independent))
+
+    @property
+    def shares(self) -> np.ndarray:
+        assert self.design.labels is not None
+        return np.bincount(self.design.labels) / len(self.z)
+
+
+def along(directions: np.ndarray, guide: Side, reference: Side) -> pd.DataFrame:
+    """The row statistics of both sides along these rows of weights."""
+    centre = reference.z.mean(axis=0)
+    projections = (directions @ (side.z - centre).T for side in (guide, reference))
+    return compare_rows(next(projections), next(projections), guide.design, reference.design)
 
 
 def by_mode(guide: Side, reference: Side) -> dict[int | None, tuple[Side, Side]]:

@@ -18,8 +18,8 @@ from ..guides.fitted import FittedGuide
 from ..guides.flat import FlatGuide
 from ..guides.set_up import without_minibatches
 from ..model.density import Density
-from ..model.handlers import all_rows
 from ..model.job import Job
+from ..model.sites import all_rows
 from ..montecarlo import Estimate, mean_of
 from .settle import Objective, settle
 

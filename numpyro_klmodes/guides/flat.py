@@ -20,8 +20,7 @@ from ..compat.jaxprs import inputs_read
 from ..compat.traces import masks_of
 from ..model import inputs
 from ..model.flat import FlatModel
-from ..model.handlers import key_requests, stored_value
-from ..model.sites import is_data, is_latent, is_stored
+from ..model.sites import is_data, is_latent, is_stored, key_requests, stored_value
 from .set_up import parts_of, set_up_copy, without_minibatches
 
 POINT_MASS = "the guide is a point mass"

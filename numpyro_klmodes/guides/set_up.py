@@ -16,8 +16,7 @@ from numpyro.primitives import Messenger
 from ..compat import autoguides as private
 from ..compat.autoguides import PortableGuide, members_of, sites_of
 from ..model.flat import FlatModel
-from ..model.handlers import all_rows
-from ..model.sites import observed_in
+from ..model.sites import all_rows, observed_in
 
 _INNER = ("fn", "global_guide", "local_guide", "base_guide")  # attributes that hold a guide
 

@@ -18,8 +18,7 @@ from ..compat.jaxprs import Cost, cost_of, inputs_read, resists_batching
 from ..compat.traces import in_step_order
 from . import inputs
 from .angles import Windows
-from .handlers import constrained, key_requests, prior_or_uniform
-from .sites import base_support
+from .sites import base_support, constrained, key_requests, prior_or_uniform
 from .steady import check_steady
 from .structure import ModelStructure
 

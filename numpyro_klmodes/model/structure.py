@@ -17,16 +17,17 @@ from numpyro.infer.util import log_density
 from ..compat.identity import refresh_captured_arrays
 from ..effort import MAX_LATENTS
 from . import inputs
-from .handlers import all_rows, stored_value
 from .sites import (
     Latent,
     Site,
+    all_rows,
     is_data,
     is_latent,
     is_minibatch,
     is_stored,
     observed_in,
     plate_dims,
+    stored_value,
 )
 from .summing import Summation
 

@@ -11,8 +11,7 @@ from numpyro import handlers
 from numpyro.infer import TraceEnum_ELBO
 
 from ..compat.traces import in_step_order, is_in_scan
-from .handlers import all_rows
-from .sites import is_latent, is_minibatch, is_stored
+from .sites import all_rows, is_latent, is_minibatch, is_stored
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""The one rule that assigns a point to a mode."""
+"""A posterior cut into modes: the one rule that assigns a point to one, and their masses."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 from scipy.special import gammaln
 
 from ..gaussian import Gaussian
@@ -11,6 +12,9 @@ from ..model.symmetry import Pivot, Symmetry
 
 NO_MODE = -1  # the label of a point outside the support
 _GAUSSIAN_DOF = 1000.0
+NOTABLE_SHARE = 0.01  # of a mode whose problems are the reference's
+NEGLIGIBLE_SHARE = 1e-4  # of one that may be left out
+_MAX_USEFUL_ERROR = 0.5
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,26 @@ class Partition:
             if symmetry:
                 result.z[wins], result.orders[wins] = aligned[wins], orders[wins]
         return result
+
+
+@dataclass(frozen=True)
+class Masses:
+    log_z: np.ndarray  # of one labelling of each mode
+    log_z_se: np.ndarray
+
+    @property
+    def shares(self) -> np.ndarray:
+        return special.softmax(self.log_z)
+
+    @property
+    def share_se(self) -> np.ndarray:
+        shares = self.shares
+        jacobian = np.diag(shares) - np.outer(shares, shares)
+        return np.linalg.norm(jacobian * np.minimum(self.log_z_se, 10), axis=1)
+
+    def total(self) -> tuple[float, float]:
+        """Log of the summed mass and its error; NaN if that error is too large to trust."""
+        error = float(np.linalg.norm(self.shares * np.minimum(self.log_z_se, 1e3)))
+        if not error < _MAX_USEFUL_ERROR:
+            return np.nan, np.nan
+        return float(special.logsumexp(self.log_z)), error

@@ -18,8 +18,7 @@ from ..model.quantities import Quantities
 from ..model.symmetry import Symmetry, components_overlap
 from ..model.walls import breaks_down
 from ..montecarlo import Design, Estimate, spread_effective_size
-from .masses import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Masses
-from .partition import Assignment, Partition, Shape
+from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Partition, Shape
 from .problems import CUT_OFF, IMPROPER, Problem
 
 _HEAVY_SHARE = 0.05  # of a mode whose labels matter

@@ -1,10 +1,11 @@
-"""The names of axes and of scalars, in ArviZ's conventions."""
+"""Draws, axes and scalars in ArviZ's conventions."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from arviz_base import from_dict
 from arviz_base.labels import BaseLabeller
 
 
@@ -63,3 +64,14 @@ class Labels:
     def of_all(self, sites: Mapping[str, np.ndarray]) -> list[str]:
         """The labels of (draw, ...) arrays, in order."""
         return [label for name, value in sites.items() for label in self.of(name, value.shape[1:])]
+
+
+def to_datatree(samples: Mapping[str, np.ndarray], coords: Mapping, dims: Mapping) -> Any:
+    used = {dim for name in samples for dim in dims.get(name, ())}
+    return from_dict(
+        {"posterior": {stored_name(name): value for name, value in samples.items()}},
+        coords={stored_name(dim): values for dim, values in coords.items() if dim in used},
+        dims={stored_name(n): [*map(stored_name, dims[n])] for n in samples if n in dims},
+        sample_dims=["chain", "draw"],
+        check_conventions=False,
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .display import Displayed
+from .labels import to_datatree
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +64,4 @@ class Reference(Displayed):
 
     def to_datatree(self) -> Any:
         """The draws as an `xarray.DataTree` with a `posterior` group, for ArviZ or netCDF."""
-        from ..render.arviz import to_datatree
-
         return to_datatree(self.samples, self.coords, self.dims)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .display import Displayed
+from .labels import to_datatree
 from .reference import Reference
 from .verdicts import Finding, Tolerances, Verdict
 
@@ -138,8 +139,6 @@ class Report(Displayed):
     @cached_property
     def draws(self) -> dict[str, Any]:
         """The "guide" and "reference" draws, each a `DataTree` with a `posterior` group."""
-        from ..render.arviz import to_datatree
-
         return {name: to_datatree(s, self._coords, self._dims) for name, s in self._samples.items()}
 
     def to_dict(self) -> dict[str, Any]:

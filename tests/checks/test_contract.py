@@ -19,8 +19,7 @@ from numpyro_klmodes.gaussian import independent
 from numpyro_klmodes.gaussian.mixture import Mixture
 from numpyro_klmodes.guides.sampler import GuideDraws
 from numpyro_klmodes.model.quantities import Quantities
-from numpyro_klmodes.reference.masses import Masses
-from numpyro_klmodes.reference.partition import Shape
+from numpyro_klmodes.reference.partition import Masses, Shape
 from numpyro_klmodes.reference.posterior import Mode, pool
 from numpyro_klmodes.reference.problems import SEARCH_UNFINISHED
 

@@ -15,7 +15,7 @@ from numpyro.infer.hmc_util import dual_averaging
 from numpyro_klmodes import AutoGaussianMixture
 from numpyro_klmodes.compat import autoguides, traces
 from numpyro_klmodes.compat.step_size import StepSize
-from numpyro_klmodes.model.handlers import all_rows
+from numpyro_klmodes.model.sites import all_rows
 
 from ..helpers import KEY
 

@@ -13,8 +13,8 @@ from ...gaussian import independent
 from ...model.density import Density
 from ...model.job import Job
 from ..kernel import kernel_for
-from ..masses import NEGLIGIBLE_SHARE, Masses
 from ..modes import find_modes
+from ..partition import NEGLIGIBLE_SHARE, Masses
 from ..posterior import Posterior, ReferenceMethod, Request, pool
 from ..problems import Problem
 from .chains import MAX_DIVERGENCE_RATE, Chains

@@ -5,7 +5,7 @@ import numpy as np
 from ... import effort
 from ...gaussian.moments import refit
 from ...montecarlo import bridge, effective_size
-from ..masses import Masses
+from ..partition import Masses
 from .chains import Chains
 
 _MIN_DRAWS = 16

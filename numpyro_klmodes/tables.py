@@ -5,15 +5,15 @@ from typing import Any
 
 import pandas as pd
 
-from ..checks.marginals import compare_sites
-from ..checks.pairing import with_guide_mass
-from ..checks.rows import Rows, judge_rows
-from ..model.draws import RawDraws, read_draws, shared_shapes
-from ..model.job import exclusive
-from ..montecarlo import Design
-from ..results.labels import Labels
-from ..results.reference import Reference
-from ..results.verdicts import Tolerances
+from .checks.marginals import compare_sites
+from .checks.pairing import with_guide_mass
+from .checks.rows import Rows, judge_rows
+from .model.draws import RawDraws, read_draws, shared_shapes
+from .model.job import exclusive
+from .montecarlo import Design
+from .results.labels import Labels
+from .results.reference import Reference
+from .results.verdicts import Tolerances
 
 
 @exclusive

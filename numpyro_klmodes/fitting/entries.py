@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..fitting.fits import fit_guide
-from ..guides.fitted import FittedGuide, checked_params, name_of
-from ..guides.particles import with_particles
+from ..guides.fitted import FittedGuide, checked_params, name_of, with_particles
 from ..model.flat import FlatModel
 from ..model.inputs import same_values
 from ..model.job import Job
@@ -17,6 +15,7 @@ from ..model.periodic import density_of
 from ..results.comparison import Comparison
 from ..results.fit import Fit
 from ..results.report import Report
+from .fits import fit_guide
 
 
 def _is_pair(entry: Any) -> bool:
