@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 # Sizes
-MAX_LATENTS = 500_000
-MAX_NUTS_LATENTS = 10_000
+MAX_LATENTS = 500_000  # so that a few dozen draws still fit into memory
+MAX_NUTS_LATENTS = 10_000  # at which KEPT_DRAWS leaves just enough for the target ESS
+MANY_LATENTS = 100  # from which sampling, not compiling, is the cost of an audit
 DENSE_LIMIT = 500  # dimensions, above which nothing builds a square matrix
 MAX_RANK = 32  # of the correlations that are kept above that
 MAX_COMPUTED_ROWS = 10_000  # of deterministic and derived values together
@@ -19,16 +20,16 @@ BLOCK_ROWS = 128  # rows handled at once, which bounds the temporaries
 # Precision
 NUM_CHAINS = 4
 TARGET_ESS = 4000  # puts an sd within about 1%
-RELIABLE_ESS = 1000
-MAX_DRAWS = 100_000
-MAX_ROUNDS = 4  # of an audit; each triples the reference's ESS
-MAX_SVI_STEPS = 30_000
+RELIABLE_ESS = 1000  # and this within about 2%
+MAX_DRAWS = 100_000  # of a reference
+AUDIT_ROUNDS = 4  # each triples the reference's ESS
+MAX_SVI_STEPS = 30_000  # of one start
 
 # Work per gradient from which a model counts as costly: it goes to the accelerators, and its fits
 # use minibatches and stand-ins.
 COSTLY = 10**6
 
-_ANY = 10**9
+_ANY, _FREE = 10**9, float("inf")  # no bound on a count; items that need no evaluation
 
 
 class Costed(Protocol):
@@ -54,60 +55,65 @@ class Allowance:
         return int(min(max(self.work / each / density.work, least), most))
 
 
-PLAIN_DRAWS = Allowance(float("inf"), 64, 20_000, 2**24)  # that need no evaluation of the model
+PLAIN_DRAWS = Allowance(_FREE, 64, 20_000, 2**24)  # of a guide or of an approximation
+PROBES = Allowance(3e7, 32, 256)  # for a sign of trouble that would show in most of them
 
 # The mode search
+SEARCH_ROUNDS, MAX_CANDIDATES = 40, 400  # past either, it counts as unfinished
 PRIOR_DRAWS = Allowance(3e7, 256, 4096, 2**21)  # the pool that starts come from
 STARTS = Allowance(3e7, Allowance(1e8, 16, 64), 1024)  # from which the first climb's is chosen
 CLIMBS = Allowance(4e6, Allowance(1e8, 2, 6), 20)  # in a round, from each kind of start
+CLIMB_EVALUATIONS = 300  # a climb that needs more is taken to have no peak
 SCREENED = Allowance(4e8, Allowance(1e9, 32, 256), 2**17, 2**21)  # points in a round
 VALLEY_DRAWS = Allowance(1e6, 1, 4096)  # for the ELBO on the way between two candidates
-PROBES = Allowance(3e7, 64, 2048)  # for a sign of trouble: a recurring mode, a missed direction
+RECURRENCES = Allowance(3e7, 64, 2048)  # far points, at which a periodic mode may come back
 WALL_PROBES = Allowance(3e8, 32, 512, 2**21)  # steps from the draws, in search of NaN
 WALL_ORIGINS = Allowance(1e8, 8, 64)  # draws beyond a wall that are traced back to it
 
 # Gaussian fits
+FIT_ROUNDS, MINOR_ROUNDS = 40, 6  # the second for a far worse optimum of a costly model
 ROUGH_DRAWS = Allowance(3e5, 8, 256)  # enough to find a basin
 FINE_DRAWS = Allowance(2e7, 64, 4096)  # enough to pin its optimum down
 ELBO_DRAWS = Allowance(4e6, 64, 1024)  # enough for the ELBO there, which is flat
 EVALUATIONS = Allowance(3e8, 5, 25)  # of all the draws, in a round
 FIRST_EVALUATIONS = Allowance(3e8, 3, 100)  # on a few draws, from a start that may be far off
-BASIN_ROUNDS = Allowance(3e6, 8, 40)
+BASIN_ROUNDS = Allowance(3e6, 8, 40)  # to follow a start to a known optimum
 HESSIAN_PRODUCTS = Allowance(2e7, 24, 128)  # to find low-rank axes
+END_DRAWS = Allowance(_FREE, 8, 8000, 2**22)  # for the mode masses of a converged guide
 BATCH_DRAWS = Allowance(1e7, 32, 1024, 2**20)  # in each batch behind a reported ELBO
 BATCHES = Allowance(2e10, 3, 12)  # whose spread is its error
 
 # NUTS
-GRADIENTS = Allowance(1e11, 600_000, 4_000_000)
+GRADIENTS = Allowance(1e11, 600_000, 4_000_000)  # of one reference
 GRADIENTS_PER_CALL = Allowance(3e8, 8, 100_000)  # short enough for Ctrl-C to get through
 KEPT_DRAWS = 10**8  # times dimensions
-BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)
+BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)  # from the proposal, for a mass
 
 # The local reference
-CONFIRMING_DRAWS = Allowance(3e9, 400, 20_000)
+CONFIRMING_DRAWS = Allowance(3e9, 400, 20_000)  # for importance sampling
 RESPONSES = Allowance(1e7, 8, 64)  # coordinates solved for above the dense limit
-RESPONSE_DRAWS = Allowance(1e9, Allowance(1e8, 4, 8), 256)
-RESPONSE_ROUNDS = Allowance(2e8, 2, 20)
-CONDITIONAL_DRAWS = Allowance(1e7, 8, 256)
+RESPONSE_DRAWS = Allowance(1e9, Allowance(1e8, 4, 8), 256)  # shared by all solves
+RESPONSE_ROUNDS = Allowance(2e8, 2, 20)  # to the optimum that is tilted
+CONDITIONAL_DRAWS = Allowance(1e7, 8, 256)  # to fit the unsolved coordinates
 
 # Checks
 WEIGHTED_DRAWS = Allowance(1e9, Allowance(2e10, 200, 1000))  # for the ELBO, k̂ and support
 SLOPE_DRAWS = Allowance(5e8, 64, 1024, 2**23)  # at which the two gradients are compared
 STEEP_DRAWS = Allowance(3e8, 96, 384)  # at which the posterior's steepest directions are sought
 CURVATURE_STEPS = Allowance(2e7, 10, 100)  # of the search for the worst sd ratio
-VOID_DRAWS = Allowance(5e8, 200, 2000)
+VOID_DRAWS = Allowance(5e8, 200, 2000)  # of each side, whose densities are compared
 
 # SVI and the other divergences
 START_POOL = Allowance(3e7, 1)  # screened for a fit's starts
-PARTICLES = Allowance(5e3, 1, 8)
+PARTICLES = Allowance(5e3, 1, 8)  # in an SVI step, while they are nearly free
 BASIN_STEPS = Allowance(1e9, 200, 1000)  # of SVI, before the Gaussian optimiser takes over
-RETRAINING_STEPS = Allowance(2e9, 1000, 6000)
+RETRAINING_STEPS = Allowance(2e9, 1000, 6000)  # to see what more SVI would gain
 PATIENCE = Allowance(3e4, 4, 12)  # windows of standing still, before the step size falls
-SETTLING_KEYS = Allowance(1e9 / 60, 16, 512)
-SETTLING_EVALUATIONS = Allowance(1e9, 15, 60)
+SETTLING_KEYS = Allowance(1e9 / 60, 16, 512)  # fixed ones, on which a loss is climbed
+SETTLING_EVALUATIONS = Allowance(1e9, 15, 60)  # of all those, in a round
 SETTLING_PRODUCTS = Allowance(1e9, 50, 1600)  # for the curvature of the loss
 FORWARD_ESS = Allowance(6e8, TARGET_ESS, 60_000)  # a forward fit is as good as its moments
-PROPAGATION_DRAWS = Allowance(3e8, 4096, 16_384)
+PROPAGATION_DRAWS = Allowance(3e8, 4096, 16_384)  # for the tilted moments
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ class Budget:
     @classmethod
     def for_audit(cls, dim: int) -> "Budget":
         """A large model starts with fewer draws; the audit asks for more if it is undecided."""
-        return cls(RELIABLE_ESS, cautious_ess=TARGET_ESS) if dim > 100 else cls()
+        return cls(RELIABLE_ESS, cautious_ess=TARGET_ESS) if dim > MANY_LATENTS else cls()
 
     def on(self, density: Costed) -> "Budget":
         draws = min(self.draws, KEPT_DRAWS // density.dim)

@@ -12,6 +12,7 @@ from .effort import BLOCK_ROWS, NUM_CHAINS
 _FLAT_SPREAD = 1e-4  # nats; below it the weights differ only by rounding
 _MAX_RANGE = 300.0  # nats within the tail; over twice that, its weights underflow
 _MIN_OVERLAP = 5.0  # draws in common, below which a bridge's error formula means nothing
+_WILD_KURTOSIS = 30  # from which single draws set an ESS
 
 
 class Estimate(NamedTuple):
@@ -85,7 +86,7 @@ def spread_effective_size(rows: np.ndarray) -> np.ndarray:
         block -= block.mean(axis=1, keepdims=True)
         # One far draw makes an ESS meaningless, so heavy tails are clipped.
         squares = block**2
-        heavy = np.mean(squares**2, axis=1) > 30 * np.mean(squares, axis=1) ** 2
+        heavy = np.mean(squares**2, axis=1) > _WILD_KURTOSIS * np.mean(squares, axis=1) ** 2
         if heavy.any():
             low, middle, high = np.quantile(block[heavy], [0.005, 0.5, 0.995], axis=1)[..., None]
             block[heavy] = block[heavy].clip(low, high) - middle

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from . import checks
 from .checks.base import Judgement
 from .checks.pairing import Pairing
-from .effort import MAX_ROUNDS, Budget
+from .effort import AUDIT_ROUNDS, Budget
 from .explain.report import as_reference, as_report
 from .guides.fitted import FittedGuide
 from .guides.layouts import GaussianLayout
@@ -79,7 +79,7 @@ class Audit:
     def _decide(self, guide: FittedGuide, posterior: Posterior) -> tuple[Pairing, Judgement]:
         """Judge, and sample on while that could settle an open verdict."""
         pair, judgement = self.judge(guide.draw, posterior)
-        for _ in range(MAX_ROUNDS - 1):
+        for _ in range(AUDIT_ROUNDS - 1):
             if pair.posterior.problems or not judgement.more_draws_could_decide:
                 break
             if (finer := pair.posterior.method.sample_on(self.job, pair.posterior)) is None:

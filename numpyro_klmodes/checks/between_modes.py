@@ -14,7 +14,7 @@ from .parts import Side, along
 from .rows import misshapen
 
 _MAIN_MODES, _MIN_DRAWS = 4, 20  # of each side; and in a mode that an axis can end in
-_STRADDLING_SHARE = 0.05
+_STRADDLING_SHARE = 0.05  # of the guide in a valley, from which that is the cause to name
 
 
 def _measure(pair: Pairing) -> Measurement | None:

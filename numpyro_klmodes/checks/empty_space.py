@@ -9,8 +9,8 @@ from ..gaussian.moments import match_moments
 from .base import REMEDIES, Check, Context, Fault, Measurement
 from .pairing import Pairing
 
-_DEPTH = 2.0  # nats below the density that 99.5% of the posterior exceeds
-_NOTABLE_SHARE = 0.02
+_DEPTH, _TAIL = 2.0, 0.005  # nats below the density that all but this share exceed
+_NOTABLE_SHARE = 0.02  # far under any limit, so not worth a second look
 
 
 def _measure(pair: Pairing) -> Measurement | None:
@@ -23,7 +23,7 @@ def _measure(pair: Pairing) -> Measurement | None:
         return None
     z, count = posterior.assign(pair.draws.z[pair.usable]).z, effort.VOID_DRAWS(density)
     reference = posterior.z[:: max(len(posterior.z) // count, 1)]
-    floor = np.quantile(density.log_density(reference), 0.005) - _DEPTH
+    floor = np.quantile(density.log_density(reference), _TAIL) - _DEPTH
     share = np.mean(density.log_density(some := z[:count].copy()) < floor)
     if share > _NOTABLE_SHARE:
         for mode in np.unique(labels[:count]):

@@ -24,13 +24,14 @@ from .parts import Part, Side, listed, notable
 
 _DRAWS, _NEIGHBOURS = 3000, 15  # in each half of each side
 _MAX_PAIRED = 1000  # dimensions, of which every pair is compared
-_MAX_BLOCKS = 8
+_MAX_BLOCKS = 8  # sites whose radius is compared, as each costs a vote
+_DISTINCT = 0.9  # share of a smooth guide's draws, at least
 
 
 def _measure(pair: Pairing) -> Measurement | None:
     parts, some = suspect_parts(pair), pair.draws.z[:1000]
     # Particles have no shape of their own.
-    if not parts or len(np.unique(some[:, pair.chosen[0]])) <= 0.9 * len(some):
+    if not parts or len(np.unique(some[:, pair.chosen[0]])) <= _DISTINCT * len(some):
         return None
     value, se, where = zip(*(row for part in parts for row in _distances(part)), strict=True)
     return Measurement.of(

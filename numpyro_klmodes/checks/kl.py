@@ -11,6 +11,7 @@ from .pairing import Pairing
 from .parts import Part
 
 _WORST_SHARE = 0.05  # of draws, whose log weights could make the KL anything
+_SAFETY = 0.8  # since the bounds that make a KL harmless are those of Gaussians
 
 
 def _bulk_kl(pair: Pairing) -> Estimate | None:
@@ -32,7 +33,7 @@ def _kl_of_ratios(ratios: tuple[float, float]) -> np.ndarray:
 def _harmless_kl(tolerances: Tolerances) -> float:
     """Under this KL no joint limit can be broken; for the shape, by Pinsker's inequality."""
     others = tolerances.joint_shift**2 / 2, 2 * tolerances.joint_shape**2
-    return 0.8 * min(*_kl_of_ratios(tolerances.joint_sd_ratio), *others)
+    return _SAFETY * min(*_kl_of_ratios(tolerances.joint_sd_ratio), *others)
 
 
 def _allowed_kl(tolerances: Tolerances, dim: int) -> float:

@@ -10,10 +10,12 @@ from ..effort import BLOCK_ROWS
 from ..montecarlo import Design
 from ..results.labels import Labels
 
-_HEAVY_KHAT, _BORDERLINE_KHAT = 0.25, 0.15
+_HEAVY_KHAT, _BORDERLINE_KHAT = 0.25, 0.15  # from 0.25 on, a variance has no finite error
 _WIDTH_IN_SDS = 3.92  # of a Gaussian's central 95% interval
 PRIVATE_COLUMNS = ["log_sd_ratio_se", "log_width_ratio_se", "mode_contrast"]
 _GRID = 400  # quantiles of each set at which the distribution functions are compared
+_HEAVY_KURTOSIS = 5  # under which a tail is not worth fitting
+_FEW_EVENTS = 10  # of which another sample of this size may well have none
 
 
 class _Summary:
@@ -52,6 +54,10 @@ class _Summary:
         error[wanted] = self.design.error_of_mean(below.astype(float))[0]
         return (self.quantile(level + 2 * error) - self.quantile(level - 2 * error)) / 4
 
+    def is_rare_event(self) -> np.ndarray:
+        events = self.ess * np.mean(self.sorted != self.median[:, None], axis=1)
+        return self.discrete & ~self.constant & (events < _FEW_EVENTS)
+
     def tail_index(self) -> np.ndarray:
         """Within modes, since a far, light mode is no tail: the sd must count it."""
         residuals = self.design.by_mode(self.rows)[2]
@@ -60,7 +66,7 @@ class _Summary:
             variances = self.design.by_mode(squares)[1][:, self.design.labels.clip(0)]
             residuals = residuals / np.sqrt(variances.clip(1e-300))
             squares = residuals**2
-        suspect = np.mean(squares**2, axis=1) > 5 * np.mean(squares, axis=1) ** 2
+        suspect = np.mean(squares**2, axis=1) > _HEAVY_KURTOSIS * np.mean(squares, axis=1) ** 2
         khats = np.full(len(suspect), -np.inf)
         for row in np.flatnonzero(suspect & ~self.discrete & ~self.constant & (self.count >= 100)):
             khats[row] = max(_khat(residuals[row]), _khat(-residuals[row]))
@@ -88,10 +94,7 @@ def compare_rows(
         distance_se = 0.5 * np.sqrt(1 / q.ess + 1 / p.ess)
 
         # A rare event may be absent from one set by chance.
-        rare = (q.constant & p.discrete & (p.ess * _share_unlike_median(p) < 10)) | (
-            p.constant & q.discrete & (q.ess * _share_unlike_median(q) < 10)
-        )
-        rare &= q.constant != p.constant
+        rare = (q.constant & p.is_rare_event()) | (p.constant & q.is_rare_event())
         log_ratio_se[rare] = shift_se[rare] = np.inf
         fixed = p.constant & q.constant
         same = np.abs(q.mean - p.mean) <= np.maximum(
@@ -138,10 +141,6 @@ def compare_rows(
     table.loc[broken & ~alike] = np.nan
     table.loc[broken, ["guide_mean", "posterior_mean"]] = np.nan
     return table.assign(heavy_tailed=heavy)
-
-
-def _share_unlike_median(summary: _Summary) -> np.ndarray:
-    return np.mean(summary.sorted != summary.median[:, None], axis=1)
 
 
 def _quantile_errors(q: _Summary, p: _Summary, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

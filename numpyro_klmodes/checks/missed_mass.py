@@ -10,7 +10,7 @@ from ..results.verdicts import with_error
 from .base import REMEDIES, Check, Context, Fault, Measurement
 from .pairing import Pairing
 
-_CAPTURED_SHARE = 0.9
+_CAPTURED_SHARE = 0.9  # of the guide, from which it is said to sit on one mode
 
 
 def captured_mode(modes: pd.DataFrame) -> int | None:
@@ -23,7 +23,7 @@ def missed_mass(modes: pd.DataFrame) -> Estimate:
     errors = np.hypot(modes["posterior_mass_se"], modes["guide_mass_se"]).to_numpy()
     # Masses sum to one, so the error of the missed part is also that of the rest.
     error = min(np.linalg.norm(errors[gap > 0]), np.linalg.norm(errors[gap <= 0]))
-    # Noise alone leaves a gap in every mode that the guide has right.
+    # Noise alone leaves a gap in every mode that the guide has right: E[max(N(0, 1), 0)] = 0.4.
     bias = 0.4 * np.minimum(errors, modes["guide_mass"])[np.abs(gap) < 2 * errors].sum()
     return Estimate(float(gap.clip(0).sum()), float(np.hypot(error, bias)))
 

@@ -18,7 +18,7 @@ from .marginals import compare_sites, guide_columns_only
 from .parts import Part, Side, by_mode
 
 Result = TypeVar("Result")
-_MIN_USABLE_DRAWS = 200
+_MIN_USABLE_DRAWS = 200  # for the joint checks, which split them up
 _MODE_CONTRAST = 0.2  # posterior sds by which modes must differ in a row to matter to it
 
 

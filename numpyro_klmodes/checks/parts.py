@@ -17,8 +17,8 @@ from .marginals import compare_rows
 from .mismatch import Mismatch
 
 FEW_DIMENSIONS = 10  # up to which draws find the worst direction with no help from gradients
-_MIN_DRAWS_IN_MODE = 400
-_NOTABLE_MASS = 0.1
+_MIN_DRAWS_IN_MODE = 400  # of each side, for errors small enough to say anything
+_NOTABLE_MASS = 0.1  # of a mode that is checked by itself
 
 
 @dataclass(frozen=True)

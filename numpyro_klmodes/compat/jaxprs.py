@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-_ASSUMED_WHILE_TRIPS = 10
-_WORK_PER_OPERATION, _WORK_PER_CALLBACK = 10, 30_000
+_ASSUMED_WHILE_TRIPS = 10  # which no trace shows
+_WORK_PER_OPERATION, _WORK_PER_CALLBACK = 10, 30_000  # their overhead, in elements
 
 
 @dataclass(frozen=True)

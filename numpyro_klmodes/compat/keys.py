@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.random import define_prng_impl
 
 EXAMPLE_KEY = np.zeros(2, np.uint32)
-_GAMMA = 0x9E3779B97F4A7C15
+_GAMMA = 0x9E3779B97F4A7C15  # this and the next are the algorithm's
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 _CHILDREN, _FOLDED = 2**62, 2**63  # where in a key's sequence these begin, clear of its bits
 

@@ -18,6 +18,9 @@ from ..results.verdicts import Finding, Verdict
 from .kl import Divergence
 from .set_up import order_note
 
+_UNAVOIDABLE = 0.015  # nats of ELBO that SVI's own noise leaves at the end
+_MOSTLY = 0.5  # of a row's variance, lost between modes
+
 
 def findings_of(
     guide: FittedGuide,
@@ -51,8 +54,8 @@ def _is_unconverged(kl: KL, dim: int) -> bool:
         return False
     # Where the total is unknown, it is at least the sum of the known causes.
     total = kl.total or max(sum(kl.causes.values()), 0.003 * dim)
-    noticeable = min(0.1 * total, 0.5 + 0.02 * dim)
-    return kl.optimization > max(0.015 + 3 * kl.errors["optimization"], noticeable)
+    noticeable = min(0.1 * total, 0.5 + 0.02 * dim)  # next to the other causes, or outright
+    return kl.optimization > max(_UNAVOIDABLE + 3 * kl.errors["optimization"], noticeable)
 
 
 def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, kl: KL) -> str:
@@ -60,7 +63,7 @@ def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, kl: KL) -> 
     dim = pair.posterior.density.dim
     if guide.sampler.flat.no_density == POINT_MASS:
         return "A point estimate has no spread: use AutoNormal or a richer guide."
-    if straddles(judgement) or pair.rows["lost_between_modes"].max() > 0.5:
+    if straddles(judgement) or pair.rows["lost_between_modes"].max() > _MOSTLY:
         return REMEDIES["modes"]
     causes = {name: value for name, value in kl.causes.items() if name in REMEDIES}
     if guide.divergence != "reverse" or not ("shape" in causes or _is_unconverged(kl, dim)):

@@ -36,7 +36,7 @@ def find_mix_up(
 def _scrambled(sampler: GuideSampler, draws: GuideDraws) -> Iterator[Finding]:
     """Whether the params make far more sense with a flat guide's sites in their other order."""
     density = sampler.density
-    z = draws.z[: min(effort.PROBES(density), 256)]
+    z = draws.z[: effort.PROBES(density)]
     for part in flat_parts(sampler.flat.guide):
         used, natural = list(sites_of(part)), model_order(part)
         other = sorted(used) if used == natural else natural

@@ -77,7 +77,7 @@ def fit_guide(
 
 def _is_at_a_breakdown(fitter: Fitter, solution: Solution) -> bool:
     density, rng = fitter.job.density, np.random.default_rng(0)
-    z = fitter.sampler.draw(rng, solution.params, min(effort.PROBES(density), 512)).z
+    z = fitter.sampler.draw(rng, solution.params, effort.PROBES(density)).z
     z = z[np.isfinite(density.log_density(z))]
     return len(z) > 1 and breaks_down(density, z, moments_of(z, correlated=False))
 

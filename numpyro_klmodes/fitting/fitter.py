@@ -18,6 +18,8 @@ from ..model.job import Job
 from ..montecarlo import Estimate, mean_of
 from .svi import WINDOW, CustomLoss, ManyStarts, stacked
 
+_BALL, _LAST_STEP = 0.2, 0.02  # the sd that a guide is dragged to, and the step size it ends on
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -57,13 +59,13 @@ class Fitter:
         def make_loss(point: jax.Array) -> CustomLoss:
             def loss(key: jax.Array, params: Mapping) -> jax.Array:
                 draw = self.flat.draw(key, params)
-                return draw.log_q + jnp.sum((draw.z - point) ** 2) / (2 * 0.2**2)
+                return draw.log_q + jnp.sum((draw.z - point) ** 2) / (2 * _BALL**2)
 
             return CustomLoss(loss)
 
         dragger = ManyStarts(self.job, self.flat, make_loss, self.initial, len(z))
-        reach = np.maximum(np.abs(z).max(axis=1) / WINDOW, 0.02)
-        for step_size in (reach, reach, np.full(len(z), 0.02)):
+        reach = np.maximum(np.abs(z).max(axis=1) / WINDOW, _LAST_STEP)
+        for step_size in (reach, reach, np.full(len(z), _LAST_STEP)):
             params = dragger.advance(params, step_size, z)[1]
         return params
 

@@ -16,7 +16,7 @@ from .fitter import Fitter, Solution
 from .settle import settle
 from .svi import CustomLoss
 
-_STARTS, _MINIBATCH = 4, 64
+_STARTS, _MINIBATCH = 4, 64  # of SVI, for a guide that has no closed-form fit
 
 
 def fit_forward(fitter: Fitter) -> Solution:

@@ -18,11 +18,11 @@ from ..gaussian.noise import matched_noise
 from ..reference.search import Search
 from .fitter import Fitter, Solution, start_at
 
-_MAX_DIM = 50
-_MAX_SWEEPS = 150
-_DAMPING = 0.5
+_MAX_DIM = 50  # as importance sampling gives the tilted moments
+_MAX_SWEEPS = 150  # after which it counts as cycling
+_DAMPING = 0.5  # since all sites move at once
 _TOLERANCE = 1e-3  # of any natural parameter, in the approximation's own sds
-_MIN_EFFECTIVE_SHARE = 0.05
+_MIN_EFFECTIVE_SHARE = 0.05  # of the draws, under which the moments are noise
 
 
 def fit_by_propagation(fitter: Fitter, init: Mapping | None) -> Solution:

@@ -27,9 +27,11 @@ from .fitter import Fitter, Solution, start_at
 from .settle import settle
 from .svi import ManyStarts, elbo_loss, stacked
 
-_GAUSSIAN_STARTS, _OTHER_STARTS = 32, 8
-_SUMMARY_DRAWS = 2000
+_GAUSSIAN_STARTS, _OTHER_STARTS = 32, 8  # the others must each run SVI to the end
+_SUMMARY_DRAWS = 2000  # by which two fits are compared
 _COSTLY = 2e6  # work times dimensions
+_ALIKE = 0.6  # sds between the quantiles of two runs that SVI's noise can explain
+_FAR_WORSE = 30.0  # nats
 
 
 def fit_by_svi(
@@ -151,7 +153,7 @@ def _alike(a: GuideDraws, b: GuideDraws, symmetry: Symmetry | None) -> bool:
     first, second = (np.quantile(z, [0.16, 0.5, 0.84], axis=0) for z in (ours, theirs))
     unit = np.maximum(first[2] - first[0], second[2] - second[0]) / 2
     unit = np.where(unit > 0, unit, 0.05 * (1 + np.abs(second[1])))  # a point mass
-    return bool(np.all(np.abs(first - second) < 0.6 * unit))
+    return bool(np.all(np.abs(first - second) < _ALIKE * unit))
 
 
 @dataclass
@@ -167,7 +169,7 @@ def distinct_optima(
     """Converge every start on a cheap objective, and only each new end point precisely."""
     density, rng, dim, basins = job.density, job.rng, job.density.dim, list[Basin]()
     count = effort.ROUGH_DRAWS(density)
-    noise = matched_noise(rng, count if count >= 2 * dim + 16 or count < 16 else FEW_DRAWS, dim)
+    noise = matched_noise(rng, count if count >= 2 * dim + 16 else FEW_DRAWS, dim)
     rough = len(noise) < 2 * dim
     slack = 0.7 if rough else 0.15  # few draws fix the sds poorly
 
@@ -208,9 +210,9 @@ def distinct_optima(
         end = cheaply(start, best)
         if basin := basin_of(end.gaussian, fold=True):
             return basin
-        # On a costly model, a far worse optimum gets less patience.
-        minor = density.work * dim > _COSTLY and end.elbo < best.elbo - 30 - dim / 4
-        fit = converge(density, rng, end.gaussian, rank, best.frame, max_rounds=6 if minor else 40)
+        minor = density.work * dim > _COSTLY and end.elbo < best.elbo - _FAR_WORSE - dim / 4
+        rounds = effort.MINOR_ROUNDS if minor else effort.FIT_ROUNDS
+        fit = converge(density, rng, end.gaussian, rank, best.frame, rounds)
         basin = basin_of(fit.gaussian, fold=True) or Basin(fit, [])
         basin.landmarks.append(end.gaussian)
         return basin

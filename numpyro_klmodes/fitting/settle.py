@@ -21,7 +21,7 @@ from ..model.density import Density
 from ..model.programs import RowProgram
 
 _MAX_ROUNDS, _MAX_DOUBTS = 20, 2  # rounds in all, and those that end neither better nor flat
-_CURVATURE_KEYS = 16
+_CURVATURE_KEYS = 16  # a whitening need only be rough
 _FIRST_SCALE = 0.01  # of a param
 _FLAT = 0.01  # slope, per whitened unit
 _NOTABLE_GAIN = 0.01  # nats

@@ -24,7 +24,7 @@ from ..montecarlo import Estimate, mean_of
 from .settle import Objective, settle
 
 WINDOW = 200  # steps in one compiled call; Adam restarts with each, forgetting early gradients
-_STEP_SIZES = (0.05, 0.02, 0.007, 0.002)
+_STEP_SIZES = (0.05, 0.02, 0.007, 0.002)  # each until the start stands still
 
 
 @dataclass(frozen=True)

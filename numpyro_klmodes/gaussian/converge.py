@@ -74,12 +74,12 @@ def converge(
     start: Gaussian,
     rank: int | None = None,
     frame: Gaussian | None = None,
-    max_rounds: int = 40,
+    max_rounds: int = effort.FIT_ROUNDS,
     draws: effort.Allowance = effort.FINE_DRAWS,
 ) -> GaussianFit:
     """The nearest optimum in the family of `start`, or among the Gaussians of `rank`."""
     dim, least = target.dim, enough_draws(target.dim)
-    most = 2**21 // dim if dim <= DENSE_LIMIT else max(2**19 // dim, 64)
+    most = 2**21 // dim if dim <= DENSE_LIMIT else max(2**19 // dim, 64)  # for memory
     rough, fine = max(effort.ROUGH_DRAWS(target), least), max(min(draws(target), most), least)
     if isinstance(start, LowRank):
         return _converge_low_rank(target, rng, start, rank, (rough, fine))

@@ -17,10 +17,10 @@ _DRAWS = 4  # over which the Hessian is averaged
 _BLOCK = 2  # Krylov sequences
 _NOTABLE = np.log(1.2)  # an eigenvalue's ratio to the bulk
 _STIFF = 20.0  # and the ratio from which it drowns an estimate of the diagonal
-_MAX_STRETCH = 1e3
+_MAX_STRETCH = 1e3  # of one axis, where the curvature vanishes
 _NOISE_FLOOR = 0.15  # of a log curvature, which so few draws fix no better
 _FAR_OFF = 1.5  # and the log curvature that is worth correcting in a single coordinate
-_RESCALINGS = 5
+_RESCALINGS = 5  # rounds of taking stiff axes out
 _FLATTEST = 1e-10  # eigenvalue of the equilibrated curvature that differences can resolve
 
 

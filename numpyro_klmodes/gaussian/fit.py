@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..effort import DENSE_LIMIT, Costed
+from ..effort import DENSE_LIMIT, FIT_ROUNDS, Costed
 from .climb import climb
 from .low_rank import nearest_low_rank
 from .storage import Dense, Diagonal, Gaussian
@@ -21,7 +21,7 @@ _MAX_GROWTH = 100.0  # of a scale in one jump
 _TANGLED = 1e7  # marginal over conditional sd
 _STUCK = 0.5  # a slope, per sd, at which no progress is not convergence
 _FAR = 10.0  # sds
-_RUNAWAY_SCALE = 1e18
+_RUNAWAY_SCALE = 1e18  # an sd that no proper model has
 _RUNAWAY_RIDGE = 1e10  # marginal over conditional sd; rounding stops a flat ridge soon after
 
 
@@ -80,7 +80,7 @@ def fit_gaussian(
     frame: Gaussian | None = None,
     rigid: bool = False,
     tolerance: float = 1e-5,
-    max_rounds: int = 40,
+    max_rounds: int = FIT_ROUNDS,
     evaluations: int = 25,
     stop: Callable[[Gaussian], bool] | None = None,
 ) -> GaussianFit:

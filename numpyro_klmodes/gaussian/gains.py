@@ -12,7 +12,6 @@ from .fit import Target
 from .noise import noise_batches
 from .storage import Dense, Diagonal, Gaussian, LowRank
 
-_END_DRAWS = 8000
 _LEFT_OVER = 0.15  # of the factorization, as a share or in nats, that low rank may leave out
 
 
@@ -31,7 +30,7 @@ class Walk:
 class StandIn:
     """A `Target` for a costly posterior that is known to be this Gaussian."""
 
-    work = np.inf  # so that it gets the fewest draws, on which matched ones are exact
+    work = 1e30  # so that it gets the fewest draws, on which matched ones are exact
 
     def __init__(self, gaussian: Gaussian) -> None:
         self.dim, self._gaussian = gaussian.dim, gaussian
@@ -78,5 +77,5 @@ def walk_gaussian(
                 f"low-rank correlations explain {found.value:,.2f} nats; the others need a full "
                 f"covariance, which is not built above {effort.DENSE_LIMIT} dimensions"
             )
-    end = current.sample(rng, min(_END_DRAWS, 2**22 // target.dim))
+    end = current.sample(rng, effort.END_DRAWS(target))
     return Walk(mean_of(first), mean_of(elbos), end, gains, skipped, isinstance(guide, Diagonal))

@@ -8,12 +8,13 @@ from ..effort import DENSE_LIMIT
 from .storage import Dense, Diagonal, Gaussian, LowRank, triangular
 
 _DRAWS_PER_DIMENSION = 10  # from which draws give a covariance that is good enough to whiten by
+_FAR = 1.5  # times the radius that holds 95% of the draws
 
 
 def tame_outliers(white: np.ndarray) -> np.ndarray:
     """Pull far draws in along their rays, so that a heavy tail cannot set a covariance."""
     radius = np.linalg.norm(white, axis=1, keepdims=True)
-    limit = 1.5 * np.quantile(radius, 0.95)
+    limit = _FAR * np.quantile(radius, 0.95)
     return white * np.minimum(1, limit / np.maximum(radius, 1e-300))
 
 

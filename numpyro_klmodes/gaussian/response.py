@@ -19,7 +19,7 @@ from .noise import matched_noise
 from .storage import Dense, Diagonal, Gaussian
 
 _STEP = 1e-3  # of finite differences, in sds
-_MAX_ITERATIONS = 150
+_MAX_ITERATIONS = 150  # of a solve, which in a good frame takes a few
 
 
 class Response(NamedTuple):

@@ -20,7 +20,7 @@ from ..gaussian.low_rank import low_rank_factors
 from ..gaussian.mixture import Mixture
 
 _COVARIANCES = ("diagonal", "low_rank", "full")
-_BISECTIONS = 60
+_BISECTIONS = 60  # which exhaust float64
 
 
 class AutoGaussianMixture(PortableGuide):

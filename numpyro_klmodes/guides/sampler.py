@@ -23,6 +23,7 @@ from .layouts import GaussianLayout
 
 _MOMENT_ELEMENTS = 2**25  # draws times dimensions, for a guide's covariance
 Score = Callable[[np.ndarray], np.ndarray]  # rows of z -> gradients of log q
+_SPOT_CHECK = 64  # draws at which a formula for log q must agree with the guide
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,19 @@ class GuideSampler:
         if gaussian := self.as_gaussian(params, draws):
             return gaussian.score
         if not self.flat.no_density and (program := self._score_program):
-            given, some = self.flat.traced_params(params), np.isfinite(draws.z[:64]).all(axis=1)
+            given, some = (
+                self.flat.traced_params(params),
+                np.isfinite(draws.z[:_SPOT_CHECK]).all(axis=1),
+            )
             # The density may not follow from the latents alone, as with a deterministic map.
-            if np.median(np.abs(program(draws.z[:64], given)[0] - draws.log_q[:64])[some]) < 0.01:
+            if (
+                np.median(
+                    np.abs(program(draws.z[:_SPOT_CHECK], given)[0] - draws.log_q[:_SPOT_CHECK])[
+                        some
+                    ]
+                )
+                < 0.01
+            ):
                 return lambda z: program(z, given)[1]
         dim = self.density.dim
         if (count := min(20 * dim + 1000, _MOMENT_ELEMENTS // dim)) < 3 * dim:
@@ -119,7 +130,9 @@ class GuideSampler:
         windows = self.density.model.windows
         probe.loc[list(windows.coordinates)] = windows.centres
         params = self.layout.write(probe)
-        return self.layout if self.as_gaussian(params, self.draw(rng, params, 64)) else None
+        return (
+            self.layout if self.as_gaussian(params, self.draw(rng, params, _SPOT_CHECK)) else None
+        )
 
     def as_gaussian(self, params: Mapping, draws: GuideDraws) -> Gaussian | None:
         """The guide as a Gaussian in the model's coordinates, if its own density agrees.
@@ -135,10 +148,10 @@ class GuideSampler:
             gaussian = _mean_field_of(draws) if size == 2 * self.density.dim else None
         if gaussian is None:
             return None
-        windows, z = self.density.model.windows, draws.z[:64]
+        windows, z = self.density.model.windows, draws.z[:_SPOT_CHECK]
         gaussian = gaussian.at(windows.wrapped(gaussian.loc))
         log_q = gaussian.log_density(z) + windows.log_weight(z, special.log_expit)
-        error = np.abs(log_q - draws.log_q[:64])
+        error = np.abs(log_q - draws.log_q[:_SPOT_CHECK])
         return gaussian if np.median(error) < 1e-3 + 1e-6 * self.density.dim else None
 
 
@@ -148,7 +161,7 @@ def _mean_field_of(draws: GuideDraws) -> Gaussian | None:
     if dim > DENSE_LIMIT or count < 3 * dim or not np.isfinite(draws.log_q).all():
         return None
     frame = moments_of(draws.z, correlated=False)
-    white = frame.whiten(draws.z[: 3 * dim + 64])
+    white = frame.whiten(draws.z[: 3 * dim + _SPOT_CHECK])
     design = np.column_stack([white, white**2, np.ones(len(white))])
     linear, square = np.linalg.lstsq(design, draws.log_q[: len(white)])[0][:-1].reshape(2, dim)
     if not np.all(square < 0):

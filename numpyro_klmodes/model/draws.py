@@ -10,7 +10,7 @@ from numpyro.infer import MCMC
 
 from ..results.labels import stored_name
 
-_LIKELY_MAX_CHAINS = 64
+_LIKELY_MAX_CHAINS = 64  # a longer first axis is taken for draws
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from .angles import TURN, Windows
 from .density import Density
 from .flat import FlatModel
 
-_STARTS, _GRID = 8, 64
+_STARTS, _GRID = 8, 64  # points to test a period at; and around the circle
 _MAX_MIXED = 64  # entries of a site that are tried one by one
 _REACH = 0.3  # radians over which mass keeps the edge away
 

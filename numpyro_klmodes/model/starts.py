@@ -10,6 +10,7 @@ from .density import Density
 
 _MAX_LOG = 30.0  # bound on coordinates that are logarithms or logits
 _CAUTIOUS_SCALE = 1.5  # the widest, for a model whose solver may never return from far out
+_NEAR, _FAR = 30, 3000  # scales around the origin: for most such starts, and at the widest
 
 
 class Starts:
@@ -51,8 +52,8 @@ class Starts:
         scales = self._scales(count // 4, 0.05, 4)
         spread = self._prior_spread * np.where(self._is_real, scales, np.minimum(scales, 1))
         families = [
-            self._around_origin(count // 4, 30),
-            self._around_origin(count // 8, 3000),
+            self._around_origin(count // 4, _NEAR),
+            self._around_origin(count // 8, _FAR),
             self._prior_centre + spread * self._noise(count // 4),
         ]
         return np.concatenate([self._from_prior(count - sum(map(len, families))), *families])
@@ -76,7 +77,7 @@ class Starts:
         locs = np.array([mode.loc for mode in modes])
         picks = rng.integers(len(modes), size=(3, share))
 
-        steps = self._scales(share, 1.5, 3000) * self._noise(share)
+        steps = self._scales(share, 1.5, _FAR) * self._noise(share)
         for index, mode in enumerate(modes):
             steps[picks[0] == index] = mode.stretch(steps[picks[0] == index])
         beside = locs[picks[0]] + np.where(self._is_real, steps, 4 * np.tanh(steps / 4))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_POINTS, _STEPS = 3, 12
+_POINTS, _STEPS = 3, 12  # a change at any of them is enough
 
 # (z, seed, mutable state) -> log density, next state
 Step = Callable[[jax.Array, jax.Array, Mapping], tuple[jax.Array, Mapping]]

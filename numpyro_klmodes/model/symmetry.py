@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from ..compat.jaxprs import component_counts
 from .density import Density
 
-_MAX_SUBSETS = 128
+_MAX_SUBSETS = 128  # of the axes, largest first, as their number explodes
 _FLIP = -1  # stands for the "axis" of a weight p whose partner is 1 - p
 
 Pivot = tuple[np.ndarray, np.ndarray]  # mean and sd of each component's features

@@ -9,7 +9,7 @@ from .. import effort
 from ..gaussian import Gaussian
 from .density import Density
 
-_BISECTIONS = 12
+_BISECTIONS = 12  # which place a wall far more finely than the margins below
 _NOTABLE = 0.01  # of probes one sd from a draw; a Gaussian cut at 3.3 sds gives this share
 _VANISHED, _OVERFLOWING = 50.0, 1e6  # nats below a draw
 _FAR = 4.0, 64.0  # sds

@@ -9,9 +9,9 @@ from ..model.density import Density
 from ..model.periodic import may_repeat
 
 _MAX_LOG = 300.0  # how far to follow a logarithm, short of overflow
-_MAX_SDS = 1e9
-_MAX_AXES = 100
-_ORIGINS = 4
+_MAX_SDS = 1e9  # and any other coordinate
+_MAX_AXES = 100  # the widest ones
+_ORIGINS = 4  # from all of which a ray must fail to fall
 
 
 def runaway_sites(density: Density, rng: np.random.Generator, fit: GaussianFit) -> list[str]:
@@ -27,7 +27,7 @@ def runaway_sites(density: Density, rng: np.random.Generator, fit: GaussianFit) 
 
 def _recurring(density: Density, rng: np.random.Generator, gaussian: Gaussian) -> np.ndarray:
     """The coordinates along which the mode comes back, however far out."""
-    found, count = np.zeros(density.dim, bool), effort.PROBES(density)
+    found, count = np.zeros(density.dim, bool), effort.RECURRENCES(density)
     for index in np.flatnonzero(may_repeat(density.model))[:_MAX_AXES]:
         z = np.tile(gaussian.loc, (count + 1, 1))
         z[1:, index] += gaussian.sd[index] * rng.uniform(1, 2, count) * _MAX_SDS / 1000

@@ -22,7 +22,7 @@ from ..model.density import Density
 from ..model.flat import FlatModel
 from ..model.programs import Program
 
-_MAX_DEPTH = 10
+_MAX_DEPTH = 10  # NumPyro's default
 
 
 class Segment(NamedTuple):

@@ -27,7 +27,7 @@ HEAVY_WEIGHTS = Problem("heavy_weights", "importance sampling failed (k̂ {khat:
 MOVED = Problem("moved_by_reweighting", "importance sampling may move a mean or sd by {gap:.0%}")
 
 AGREEMENT = 0.12  # in posterior sds for means, and in logarithms for sds
-_DIRECTIONS = 4
+_DIRECTIONS = 4  # checked besides the coordinates
 
 
 class _Optimum(NamedTuple):
@@ -190,7 +190,7 @@ def confirm(
     reweighting = Reweighting(density.constrain(z), expected, weights)
     gaps = np.maximum(reweighting.gaps(white), reweighting.gaps(z))
     # A fault along a sum of many coordinates hardly shows in any one of them.
-    fresh = coordinates.colour(rng.standard_normal((min(effort.PROBES(density), 256), dim)))
+    fresh = coordinates.colour(rng.standard_normal((effort.PROBES(density), dim)))
     some = fresh[partition.assign(fresh).labels == mode]
     axes = unexplained_axes(density.with_gradients, response.gaussian, some, _DIRECTIONS)
     joint = reweighting.gaps((z - response.gaussian.loc) @ axes.T).max(initial=0)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..compat.step_size import StepSize
+from ..effort import MAX_CANDIDATES, SEARCH_ROUNDS
 from ..gaussian.moments import refit
 from ..model.job import Job
 from ..model.symmetry import Symmetry
@@ -15,10 +16,8 @@ from .partition import Partition, Shape
 from .problems import IMPROPER, SEARCH_UNFINISHED, Problem
 from .search import Candidate, Search
 
-_MAX_CANDIDATES = 400
-_MAX_ROUNDS = 40
 _FREE_FLOW = 0.1  # exits per draw; NUTS crosses a valley of about 1.5 nats this often
-_LAPS, _LAP_DRAWS = 8, 20
+_LAPS, _LAP_DRAWS = 8, 20  # of a pilot, enough to see a flow of one in ten
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
         flows = Flows(job, search.symmetry)
         groups: list[list[Candidate]] = []
         last_news, finished = 0, False
-        for round_ in range(1, _MAX_ROUNDS + 1):
+        for round_ in range(1, SEARCH_ROUNDS + 1):
             search.next_round(hints if round_ == 1 else ())
             seen = {id(candidate) for group in groups for candidate in group}
             candidates = [c for c in search.candidates if search.matters(c)]
@@ -51,7 +50,7 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
             finished = round_ - last_news >= patience or bool(search.runaway_sites)
             bar.set_postfix(modes=len(groups), refresh=False)
             bar.update()
-            if finished or len(search.candidates) > _MAX_CANDIDATES:
+            if finished or len(search.candidates) > MAX_CANDIDATES:
                 break
     shapes, starts = zip(*map(flows.merged, groups), strict=True)
     problems = [] if finished else [SEARCH_UNFINISHED]

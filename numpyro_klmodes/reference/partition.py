@@ -11,10 +11,10 @@ from ..gaussian import Gaussian
 from ..model.symmetry import Pivot, Symmetry
 
 NO_MODE = -1  # the label of a point outside the support
-_GAUSSIAN_DOF = 1000.0
+_GAUSSIAN_DOF = 1000.0  # as good as infinite
 NOTABLE_SHARE = 0.01  # of a mode whose problems are the reference's
 NEGLIGIBLE_SHARE = 1e-4  # of one that may be left out
-_MAX_USEFUL_ERROR = 0.5
+_MAX_USEFUL_ERROR = 0.5  # nats; beyond it the error is itself unknown
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Part
 from .problems import CUT_OFF, IMPROPER, Problem
 
 _HEAVY_SHARE = 0.05  # of a mode whose labels matter
-_MAX_SWITCH_RATE = 0.005
+_MAX_SWITCH_RATE = 0.005  # of its draws; fewer cannot move a moment
 
 
 class Request(NamedTuple):

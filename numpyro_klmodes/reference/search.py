@@ -26,6 +26,8 @@ NEGLIGIBLE = 12.0  # nats below the best mode
 _FLAT = 0.02  # slope, in sds, that counts as a peak
 _SMOOTHING_COST = 8 / 3  # of a climb, relative to a plain one
 _VALLEY = 0.3  # nats of ELBO
+_SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in squared sds
+_SURPRISE = 2.0  # nats above what the known modes explain
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Search:
         with np.errstate(all="ignore"):
             for candidate in known:
                 drop = np.fmin(drop, top - candidate.elbo - candidate.gaussian.log_density(z))
-            log_p[~(log_p > top - drop + 2 + 0.02 * np.abs(drop))] = -np.inf
+            log_p[~(log_p > top - drop + _SURPRISE + 0.02 * np.abs(drop))] = -np.inf
         # The best of each stretch of the pool, so that every family and scale gets a turn.
         winners = [i[log_p[i].argmax()] for i in np.array_split(np.arange(len(z)), count)]
         return z[[i for i in winners if log_p[i] > -np.inf]]
@@ -112,7 +114,7 @@ class Search:
         summit = climb(
             objective,
             np.zeros(frame.dim),
-            max_evaluations=300,
+            max_evaluations=effort.CLIMB_EVALUATIONS,
             flat=_FLAT / 10,
             stop=lambda white, value: self._at_landmark(frame.colour(white), value),
         )
@@ -120,7 +122,7 @@ class Search:
 
     def _at_landmark(self, z: np.ndarray, height: float) -> bool:
         return any(
-            abs(height - known) < 0.25 and frame.apart2(z, point) < 0.5
+            abs(height - known) < _SAME_HEIGHT and frame.apart2(z, point) < _SAME_PLACE
             for point, known, frame in self._landmarks
         )
 

@@ -20,7 +20,7 @@ from .base import Task
 
 _LOW_RANK_FROM = 30  # dimensions; below it a full covariance is as simple
 _DRAWS_PER_DIMENSION = 25  # for each component
-_COMPONENTS_PER_MODE, _MAX_COMPONENTS = (1, 2, 4, 8, 16), 400
+_COMPONENTS_PER_MODE, _MAX_COMPONENTS = (1, 2, 4, 8, 16), 400  # to try in turn; in all
 _AUTOGUIDES = {
     "diagonal": autoguide.AutoNormal,
     "low_rank": autoguide.AutoLowRankMultivariateNormal,

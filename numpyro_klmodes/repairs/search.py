@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..effort import PLAIN_DRAWS
 from ..fitting.fits import as_fit
 from ..fitting.fitter import Solution
 from ..fitting.svi import retrained
@@ -19,7 +20,7 @@ from ..results.verdicts import Finding, Verdict
 from . import families
 from .base import Candidate, Task
 
-_GOOD_KL, _CLEAR_GAIN = 0.05, 0.005  # nats
+_GOOD_KL, _CLEAR_GAIN = 0.05, 0.005  # nats: not worth a richer guide; and worth one
 _RANKS = {Verdict.TRUSTWORTHY: 0, Verdict.INCONCLUSIVE: 1, Verdict.UNRELIABLE: 2}
 _NOTHING_PASSED = Finding(
     "repair_failed",
@@ -32,6 +33,7 @@ _ENCODER_LOST = Finding(
     "encoder: it holds for these data only, and ignores new data. Refit it for those, or give "
     "your encoder a richer family.",
 )
+_NEARLY_AS_GOOD, _MILD = 1.2, 0.7  # severities: relative to the least, and outright
 
 
 class _Trial(NamedTuple):
@@ -48,7 +50,8 @@ def find_repair(audit: Audit, posterior: Posterior, origin: Origin) -> Fit:
     for guide, notes in _guides(audit, posterior, origin):
         guide = replace(guide, params=in_user_precision({**own_params, **guide.params}))
         (report,) = audit.reports([guide], fresh)
-        fresh, means = report.reference._posterior, guide.draw(job.rng, 4000).means()
+        fresh = report.reference._posterior
+        means = guide.draw(job.rng, PLAIN_DRAWS(job.density)).means()
         solution = Solution(dict(guide.params), Estimate(report.elbo, report.elbo_se), means)
         notes = notes if report else (_NOTHING_PASSED, *notes)
         report = replace(report, findings=(*notes, *report.findings))
@@ -105,5 +108,7 @@ def _promising(trials: Iterator[_Trial], posterior: Posterior) -> Iterator[Candi
     if failures:
         # Among those nearly as good on the checks, the one closest in KL.
         least = min(trial.severity for trial in failures)
-        close = [trial for trial in failures if trial.severity <= max(1.2 * least, 0.7)]
+        close = [
+            trial for trial in failures if trial.severity <= max(_NEARLY_AS_GOOD * least, _MILD)
+        ]
         yield min(close, key=lambda trial: (_RANKS[trial.verdict], -trial.elbo.value)).candidate

@@ -19,6 +19,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import RenyiELBO, autoguide
+from scipy import stats
 
 import numpyro_klmodes as klm
 
@@ -39,6 +40,7 @@ from ..helpers import (
 from .large import hierarchy, hierarchy_data
 
 CASES = {}
+OPTIMISER_TOLERANCE = 1e-4
 
 
 def case(function):
@@ -225,26 +227,53 @@ def record(folder, *names):
         print(f"{name}: {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def differences(before, after):
-    old, new = (dict(jax.tree.leaves_with_path(tree)) for tree in (before, after))
-    for path in {**old, **new}:
-        a, b = old.get(path), new.get(path)
-        numbers = isinstance(a, float) and isinstance(b, float)
-        if not (np.isclose(a, b, 1e-6, 1e-9, equal_nan=True) if numbers else a == b):
-            yield f"{jax.tree_util.keystr(path, simple=True, separator='.')}: {a!r} -> {b!r}"
+def standard_error(path, record):
+    """The stated error of the number at `path`, if it has one."""
+    *parents, last = path
+    places = [(*parents, f"{last}_se")]
+    if parents:
+        *above, column = parents
+        places += [(*above, "se" if column == "value" else f"{column}_se", last)]
+        places += [(*parents, "errors", last)]
+    return next((record[place] for place in places if record.get(place)), None)
+
+
+def leaves(path):
+    pairs = jax.tree.leaves_with_path(json.loads(path.read_text()))
+    return {tuple(getattr(k, "key", getattr(k, "idx", k)) for k in keys): v for keys, v in pairs}
+
+
+def decisions(record):
+    """Headlines, the codes of findings, convergence and the numbers of modes and optima."""
+    return {
+        (path[: path.index("findings")], value) if "findings" in path else (path, value)
+        for path, value in record.items()
+        if path[-2:] == ("text", 0) or path[-1] == "converged" or path[-3::2] == ("findings", 0)
+    } | {(path, None) for path in record if path[-2] in ("posterior_mass", "starts")}
 
 
 def hold_against(before, after):
-    changed = False
+    """Whether any decision changed, or any estimate moved by more than its Monte Carlo error."""
+    failed = False
     for path in sorted(Path(after).glob("*.json")):
-        found = list(differences(*(json.loads(p.read_text()) for p in (before / path.name, path))))
-        print(f"{path.stem}: {len(found) or 'no'} differences", *found[:8], sep="\n    ")
-        changed |= bool(found)
-    return changed
+        old, new, gaps = leaves(before / path.name), leaves(path), {}
+        for place in old.keys() & new.keys():
+            errors = [error for each in (old, new) if (error := standard_error(place, each))]
+            # A repaired guide is fitted to the draws, so with other draws it is another guide.
+            if errors and (place[0] != "repair" or "reference" in place):
+                unit = np.linalg.norm([*errors, OPTIMISER_TOLERANCE])
+                gaps[place] = np.nan_to_num(abs(old[place] - new[place]) / unit)
+        changed, worst = decisions(old) ^ decisions(new), max(gaps, key=gaps.get)
+        where = ".".join(map(str, worst))
+        print(f"{path.stem}: the worst of {len(gaps)} gaps is {gaps[worst]:.1f} errors, at {where}")
+        for decision in sorted(changed, key=str):
+            print("    before:" if decision in decisions(old) else "    after:", *decision)
+        failed |= bool(changed) or gaps[worst] > stats.norm.isf(0.001 / len(gaps))
+    return failed
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "record":
         record(*sys.argv[2:])
     else:
-        sys.exit(hold_against(Path(sys.argv[2]), sys.argv[3]))
+        sys.exit(int(hold_against(Path(sys.argv[2]), sys.argv[3])))

@@ -26,10 +26,11 @@ DIVERGENCES = Problem(
 )
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
 
-_TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02
+_TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
 _DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
+_NO_ROOM = 1.02  # the budget over what is spent, at which another round would add nothing
 
 
 class Nuts(ReferenceMethod):
@@ -123,7 +124,7 @@ def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
                 budget.draws / max(wanted, len(posterior.z)),
                 budget.gradients / max(chains.gradients, 1),
             )
-            is_spent = room <= 1.02 or 2 * room * posterior.ess < min(RELIABLE_ESS, budget.ess)
+            is_spent = room <= _NO_ROOM or 2 * room * posterior.ess < min(RELIABLE_ESS, budget.ess)
             if shortfall <= 1 or is_spent:
                 break
             wanted = max(1.05 * wanted, len(posterior.z) * min(1.1 * shortfall, _GROWTH))

@@ -17,14 +17,14 @@ from ..modes import Modes
 from ..partition import Partition, Shape, degrees_of_freedom
 from ..posterior import Mode
 
-_TARGET_ACCEPTS = (0.8, 0.95, 0.99)
-MAX_DIVERGENCE_RATE = 2e-4
+_TARGET_ACCEPTS = (0.8, 0.95, 0.99)  # at first, and after each bout of divergences
+MAX_DIVERGENCE_RATE = 2e-4  # two in a default run
 _EACH = range(NUM_CHAINS)
-_WARMUP_DRAWS = 100
+_WARMUP_DRAWS = 100  # as only the step size adapts
 _PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
 _LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
 _NEARLY_GAUSSIAN = 0.4  # sd of log p − log frame, over the fourth root of the dimension
-_MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)
+_MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)  # log factors: between modes, and of a refit
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ...montecarlo import bridge, effective_size
 from ..partition import Masses
 from .chains import Chains
 
-_MIN_DRAWS = 16
+_MIN_DRAWS = 16  # with fewer, the ELBO stands in and the error is unknown
 
 
 def unweighed(chains: Chains) -> Masses:

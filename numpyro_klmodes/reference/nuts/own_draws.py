@@ -27,8 +27,8 @@ OTHER_DENSITY = Problem(
     "other_density", "its draws do not follow this model's density with this data"
 )
 
-_MIN_ESS = 200
-_MAX_SCORE_Z = 5.0
+_MIN_ESS = 200  # for the test below to have any power
+_MAX_SCORE_Z = 5.0  # standard errors, as there are two tests for each coordinate
 _HARMLESS_SHIFT = 0.2  # sds, in the worst direction
 
 
