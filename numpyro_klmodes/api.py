@@ -10,9 +10,9 @@ from .effort import MAX_DRAWS, MAX_STARTS, TARGET_ESS, Budget
 from .explain.report import as_reference
 from .fitting.entries import as_comparison, fitted, named_entries, with_shared_params
 from .fitting.fits import fit_guide
-from .guides.fitted import FittedGuide, checked_params, with_particles, without_shared_scale
+from .guides.fitted import FittedGuide, as_stein_mixture, checked_params, without_shared_scale
 from .model.flat import FlatModel
-from .model.job import Job, exclusive, generator_from
+from .model.job import Job, generator_from, one_at_a_time
 from .model.periodic import density_of
 from .model.quantities import Quantities
 from .pipeline import Audit, Question
@@ -27,7 +27,7 @@ from .results.report import Report
 from .results.verdicts import Tolerances
 
 
-@exclusive
+@one_at_a_time
 def audit(
     rng_key: Any,
     model: Callable,
@@ -77,13 +77,15 @@ def audit(
     divergence, result = params.divergence if isinstance(params, Fit) else None, params
     params = checked_params(result)
     flat = FlatModel(model, model_args, model_kwargs, fixed=params)
-    flat, guide = without_shared_scale(flat, with_particles(guide, flat, result), params)
-    job = Job(density_for(flat, reference), rng, fold_relabellings, progress_bar)
+    guide = as_stein_mixture(guide, flat, result)  # only if the result is SteinVI's
+    flat, guide = without_shared_scale(flat, guide, params)  # such as 1/N on both
+    density = density_for(flat, reference)  # compiled anew, unless the reference has done it
+    job = Job(density, rng, fold_relabellings, progress_bar)
     steps = Audit(job, reference, Question(var_names, derived, tolerances, coords, dims))
     return steps.run([FittedGuide.of(guide, params, job.density, divergence)])[0]
 
 
-@exclusive
+@one_at_a_time
 def compare(
     rng_key: Any,
     model: Callable,
@@ -120,7 +122,7 @@ def compare(
     return as_comparison(entries, ready, fits, steps.run(ready))
 
 
-@exclusive
+@one_at_a_time
 def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
     """Find the simplest guide that passes the audit, reusing the report's reference.
 
@@ -152,7 +154,7 @@ def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
     return find_repair(Audit(job, report.reference, origin.question), posterior, origin)
 
 
-@exclusive
+@one_at_a_time
 def fit(
     rng_key: Any,
     model: Callable,
@@ -209,7 +211,7 @@ def _check_options(init: Mapping | None, num_starts: int | None, divergence: Any
         raise ValueError("divergence='forward' has no use for init; leave it out.")
 
 
-@exclusive
+@one_at_a_time
 def nuts_reference(
     rng_key: Any,
     model: Callable,

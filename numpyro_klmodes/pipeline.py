@@ -32,7 +32,7 @@ class Question(NamedTuple):
     dims: Mapping | None = None
 
 
-class Origin(NamedTuple):
+class RepairInputs(NamedTuple):
     """What a report keeps, so that `repair` can ask the same question of other guides."""
 
     question: Question
@@ -105,5 +105,5 @@ class Audit:
         )
         return as_reference(posterior, self._quantities, values)
 
-    def _origin(self, guide: FittedGuide) -> Origin:
-        return Origin(self._question, guide.sampler.layout, guide.if_amortised())
+    def _origin(self, guide: FittedGuide) -> RepairInputs:
+        return RepairInputs(self._question, guide.sampler.layout, guide.if_amortised())

@@ -9,14 +9,14 @@ from .checks.marginals import compare_sites
 from .checks.pairing import with_guide_mass
 from .checks.rows import Rows, judge_rows
 from .model.draws import RawDraws, read_draws, shared_shapes
-from .model.job import exclusive
+from .model.job import one_at_a_time
 from .montecarlo import Design
 from .results.labels import Labels
 from .results.reference import Reference
 from .results.verdicts import Tolerances
 
 
-@exclusive
+@one_at_a_time
 def variance_table(
     guide_draws: Any,
     reference_draws: Any,

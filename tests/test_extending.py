@@ -22,7 +22,7 @@ def test_a_check(monkeypatch):
     model, exact = density_model(lambda x: 3 * x - np.e**x), stats.loggamma(3)
     guide = fixed_guide(x=dist.Normal(exact.mean(), exact.std()))
     before = audit(model, guide, {})
-    monkeypatch.setattr(checks, "ROUNDS", (*checks.ROUNDS, (toys.SKEW,)))
+    monkeypatch.setattr(checks, "CHECKS", (*checks.CHECKS, (toys.SKEW,)))
     after = audit(model, guide, {}, reference=before.reference)
     assert (before.verdict, after.verdict) == ("trustworthy", "unreliable")
     assert codes(after) == ["wrong_skew"]

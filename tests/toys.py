@@ -28,7 +28,7 @@ def job_for(model, *args):
 def _skew_gap(pair):
     ours, theirs = (stats.skew(side.z[:, 0]) for side in (pair.guide, pair.reference))
     se = np.sqrt(6 / len(pair.guide.z) + 6 / len(pair.reference.z))
-    return Measurement.of(abs(ours - theirs), se, pair.names[0], 0.3, doubted=pair.doubted)
+    return Measurement.of(abs(ours - theirs), se, pair.names[0], 0.3)
 
 
 def _explain_skew(found, context):

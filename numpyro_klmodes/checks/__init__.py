@@ -17,7 +17,7 @@ from .support import OUTSIDE_SUPPORT, OVERFLOW
 
 # A later round costs model evaluations and can only turn a pass into a failure, so it runs only
 # while nothing has failed. A check's measurement takes the place of an earlier one of its name.
-ROUNDS: tuple[tuple[Check, ...], ...] = (
+CHECKS: tuple[tuple[Check, ...], ...] = (
     (
         *ROW_CHECKS,
         OUTSIDE_SUPPORT,
@@ -35,9 +35,9 @@ ROUNDS: tuple[tuple[Check, ...], ...] = (
 
 def judge(pair: Pairing) -> Judgement:
     found: dict[str, tuple[Check, Measurement]] = {}
-    for checks in ROUNDS:
+    for checks in CHECKS:
         for check in checks:
-            if (measurement := check.measure(pair)) is not None:
+            if (measurement := check.run(pair)) is not None:
                 found[check.name] = check, measurement
         judgement = Judgement(found.values())
         if judgement.verdict is Verdict.UNRELIABLE:

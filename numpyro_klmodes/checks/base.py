@@ -28,6 +28,12 @@ class Check(NamedTuple):
     explain: Callable[["Measurement", "Context"], Iterator["Fault"]]
     explains_a_pass: bool = False  # or else only a failure
 
+    def run(self, pair: Pairing) -> "Measurement | None":
+        """Unless the check knows better, any doubt on any row keeps it from passing."""
+        if (found := self.measure(pair)) is None or found.doubted is not None:
+            return found
+        return replace(found, doubted=pair.doubted or bool(np.any(pair.excused)))
+
 
 class Fault(NamedTuple):
     """A finding in the making: what, where, and what to do."""
@@ -66,10 +72,10 @@ class Measurement:
     high: float
     low: float = -np.inf
     is_ratio: bool = False
-    doubted: bool = False  # the reference may be wrong
+    doubted: bool | None = None  # the reference may be wrong; left out, `Check.run` decides
     excused: np.ndarray | bool = False  # the estimate has no meaning here
     details: Any = None  # for the check's own use
-    among: int = 1  # estimates in the whole report
+    num_estimates: int = 1  # in the whole report
 
     @classmethod
     def of(cls, value: Any, se: Any, where: Any, high: float, **options: Any) -> Self:
@@ -83,7 +89,7 @@ class Measurement:
             inside = (self.value - 2 * self.se >= self.low) & (
                 self.value + 2 * self.se <= self.high
             )
-        return inside & ~np.asarray(self.excused | self.doubted)
+        return inside & ~np.asarray(self.excused | bool(self.doubted))
 
     @cached_property
     def failed(self) -> np.ndarray:
@@ -92,7 +98,7 @@ class Measurement:
         # A stuck sampler is too narrow, which makes a right guide look too wide.
         high = self.high * (4 if self.doubted and self.is_ratio else margin)
         with np.errstate(invalid="ignore"):
-            reach = margin * self.se * -special.ndtri(_FALSE_ALARM_RATE / self.among)
+            reach = margin * self.se * -special.ndtri(_FALSE_ALARM_RATE / self.num_estimates)
             outside = (self.value + reach < margin * self.low) | (self.value - reach > high)
         return outside & ~np.asarray(self.excused)
 
@@ -138,7 +144,7 @@ class Judgement(dict[str, Measurement]):
     def __init__(self, found: Iterable[tuple[Check, Measurement]]) -> None:
         found = list(found)
         count = sum(len(measurement.value) for _, measurement in found)
-        super().__init__({check.name: replace(each, among=count) for check, each in found})
+        super().__init__({check.name: replace(each, num_estimates=count) for check, each in found})
         self.checks = {check.name: check for check, _ in found}
 
     def has_failed(self, name: str) -> bool:

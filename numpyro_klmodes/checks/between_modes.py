@@ -32,9 +32,8 @@ def _measure(pair: Pairing) -> Measurement | None:
         return None
     axes = pd.concat([_axis(guide, reference, *each) for each in ends])
     where = [f"modes {first} and {second}" for first, second in ends]
-    options = {"doubted": pair.jointly_doubted, "details": axes["valley"].to_numpy()}
-    distance = axes["kolmogorov"], axes["kolmogorov_se"]
-    return Measurement.of(*distance, where, pair.tolerances.kolmogorov, **options)
+    distance, valleys = (axes["kolmogorov"], axes["kolmogorov_se"]), axes["valley"].to_numpy()
+    return Measurement.of(*distance, where, pair.tolerances.kolmogorov, details=valleys)
 
 
 def _axis(guide: Side, reference: Side, first: int, second: int) -> pd.DataFrame:

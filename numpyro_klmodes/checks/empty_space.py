@@ -32,7 +32,7 @@ def _measure(pair: Pairing) -> Measurement | None:
             some[own] = match_moments(some[own], ours, theirs, posterior.modes[mode].frame)
         share = min(share, np.mean(density.log_density(some) < floor))
     se, limit = np.sqrt(share * (1 - share) / len(some)), pair.tolerances.kolmogorov
-    return Measurement.of(share, se, "the guide", limit, doubted=pair.jointly_doubted)
+    return Measurement.of(share, se, "the guide", limit)
 
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:

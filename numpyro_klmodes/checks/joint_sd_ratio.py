@@ -54,7 +54,7 @@ def _measure(pair: Pairing, more: Sequence[pd.DataFrame] = ()) -> Measurement | 
     if not pair.parts:
         return None
     rows, limits = pd.concat([*pair.once(_from_draws), *more]), pair.tolerances.joint_sd_ratio
-    return ratios_of(rows, limits, doubted=pair.jointly_doubted, details=list(rows["loadings"]))
+    return ratios_of(rows, limits, details=list(rows["loadings"]))
 
 
 def _look_closer(pair: Pairing) -> Measurement | None:

@@ -34,9 +34,7 @@ def _measure(pair: Pairing) -> Measurement | None:
     if not parts or len(np.unique(some[:, pair.chosen[0]])) <= _DISTINCT * len(some):
         return None
     value, se, where = zip(*(row for part in parts for row in _distances(part)), strict=True)
-    return Measurement.of(
-        value, se, where, pair.tolerances.joint_shape, doubted=pair.jointly_doubted
-    )
+    return Measurement.of(value, se, where, pair.tolerances.joint_shape)
 
 
 def _distances(part: Part) -> Iterator[tuple[float, float, str]]:

@@ -38,9 +38,7 @@ def _measure(pair: Pairing, closer: Sequence[Part] = ()) -> Measurement | None:
     if not rows:
         return None
     value, se, where = zip(*rows, strict=True)
-    return Measurement.of(
-        value, se, where, pair.tolerances.joint_shift, doubted=pair.jointly_doubted
-    )
+    return Measurement.of(value, se, where, pair.tolerances.joint_shift)
 
 
 def _look_closer(pair: Pairing) -> Measurement | None:

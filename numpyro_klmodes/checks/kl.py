@@ -54,7 +54,7 @@ def _measure(pair: Pairing) -> Measurement | None:
     if not pair.is_whole or (kl := pair.once(_bulk_kl)) is None:
         return None
     limit = _allowed_kl(pair.tolerances, pair.posterior.density.dim)
-    return Measurement.of(*kl, "the guide", limit, doubted=pair.jointly_doubted)
+    return Measurement.of(*kl, "the guide", limit)
 
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:

@@ -76,11 +76,6 @@ class Pairing:
         return self._done[work]
 
     @property
-    def jointly_doubted(self) -> bool:
-        """A check across rows cannot leave out those that have no meaning."""
-        return self.doubted or bool(np.any(self.excused))
-
-    @property
     def modes_matter(self) -> bool:
         return not self.quantities.restricted or self.rows["mode_contrast"].max() > _MODE_CONTRAST
 

@@ -31,7 +31,7 @@ def _shares(pair: Pairing) -> _Shares:
 
 def _limited(pair: Pairing, share: float, size: int, where: str) -> Measurement:
     se = np.sqrt(share * max(1 - share, 0) / size)
-    return Measurement.of(share, se, where, pair.tolerances.outside_support)
+    return Measurement.of(share, se, where, pair.tolerances.outside_support, doubted=False)
 
 
 def _outside(pair: Pairing) -> Measurement:

@@ -15,7 +15,7 @@ from ..guides.flat import POINT_MASS
 from ..guides.set_up import parts_of
 from ..results.report import KL
 from ..results.verdicts import Finding, Verdict
-from .kl import Divergence
+from .kl import KLSplit
 from .set_up import order_note
 
 _UNAVOIDABLE = 0.015  # nats of ELBO that SVI's own noise leaves at the end
@@ -26,26 +26,28 @@ def findings_of(
     guide: FittedGuide,
     pair: Pairing,
     judgement: Judgement,
-    divergence: Divergence,
-    mix_up: Finding | None,
+    split: KLSplit,
+    set_up_fault: Finding | None,
 ) -> Iterator[Finding]:
-    """`mix_up` is a slip in how the guide was set up or fitted, which explains the rest."""
-    kl, dim = divergence.kl, pair.posterior.density.dim
+    """`set_up_fault` is a slip in how the guide was set up or fitted, which explains the rest."""
+    kl, dim = split.kl, pair.posterior.density.dim
     unconverged = guide.divergence == "reverse" and _is_unconverged(kl, dim)
-    remedy = f"Mend {mix_up.code} first." if mix_up else _remedy(guide, pair, judgement, kl)
+    remedy = (
+        f"Mend {set_up_fault.code} first." if set_up_fault else _remedy(guide, pair, judgement, kl)
+    )
     frozen = frozenset(
         name for part in parts_of(guide.sampler.flat.guide) for name in sites_of(part)
     )
-    faults = list(checks.faults(Context(pair, judgement, remedy, divergence.is_mean_field, frozen)))
-    yield from filter(None, [mix_up])
+    faults = list(checks.faults(Context(pair, judgement, remedy, split.is_mean_field, frozen)))
+    yield from filter(None, [set_up_fault])
     yield from (Finding(fault.code, fault.message) for fault in faults if fault.is_cause)
-    if unconverged and not (judgement.verdict or mix_up):
+    if unconverged and not (judgement.verdict or set_up_fault):
         what = f"SVI stopped {kl.optimization:,.2f} nats of ELBO short of this guide's own optimum"
         yield Finding("not_converged", f"{what}. {REMEDIES['optimization']}")
     faults.sort(key=lambda fault: -fault.severity)
     yield from (Finding(fault.code, fault.message) for fault in faults if not fault.is_cause)
     yield from _doubts(pair, judgement)
-    yield from () if mix_up else order_note(guide.sampler)
+    yield from () if set_up_fault else order_note(guide.sampler)
     yield from _notes(pair)
 
 

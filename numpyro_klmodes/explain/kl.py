@@ -23,7 +23,7 @@ _WORTH_SPLITTING = 0.03  # nats
 _UNKNOWN = Estimate(np.nan, np.nan)
 
 
-class Divergence(NamedTuple):
+class KLSplit(NamedTuple):
     elbo: Estimate
     khat: float
     kl: KL
@@ -31,23 +31,23 @@ class Divergence(NamedTuple):
     is_mean_field: bool = False
 
 
-def divergence_of(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) -> Divergence:
+def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) -> KLSplit:
     padded = job.density.model.inert.any() and "the guide also covers masked placeholder entries"
     if reason := guide.sampler.flat.no_density or padded:
-        return Divergence(_UNKNOWN, np.nan, KL(), dict.fromkeys(("elbo", "khat", "kl"), reason))
+        return KLSplit(_UNKNOWN, np.nan, KL(), dict.fromkeys(("elbo", "khat", "kl"), reason))
     elbo, khat = mean_of(pair.log_weights), smoothed_weights(pair.log_weights)[1]
     if elbo.value == -np.inf and not judgement["outside_support"].value[0]:
         reason = "the model overflows at some of the draws"
-        return Divergence(_UNKNOWN, khat, KL(), dict.fromkeys(("elbo", "kl"), reason))
+        return KLSplit(_UNKNOWN, khat, KL(), dict.fromkeys(("elbo", "kl"), reason))
     if elbo.value == -np.inf:
         reason = "the guide has draws where the model has no density, so the total is infinite"
-        return Divergence(elbo, khat, KL(np.inf, 0.0), {"kl.causes": reason})
+        return KLSplit(elbo, khat, KL(np.inf, 0.0), {"kl.causes": reason})
     if fatal := pair.posterior.fatal:
         reason = "posterior is improper" if fatal.code == IMPROPER.code else "reference is cut off"
-        return Divergence(elbo, khat, KL(), {"kl": f"the {reason}"})
+        return KLSplit(elbo, khat, KL(), {"kl": f"the {reason}"})
     gaussian = guide.sampler.as_gaussian(guide.params, pair.draws)
     walk = _walk_gaussian(job, guide, pair, gaussian) if gaussian else _walk_other(job, guide, pair)
-    return Divergence(walk.elbo, khat, *_split(walk, pair.posterior), walk.is_mean_field)
+    return KLSplit(walk.elbo, khat, *_split(walk, pair.posterior), walk.is_mean_field)
 
 
 def _walk_gaussian(job: Job, guide: FittedGuide, pair: Pairing, gaussian: Gaussian) -> Walk:

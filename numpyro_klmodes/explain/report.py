@@ -24,8 +24,8 @@ from ..results.reference import Reference
 from ..results.report import Report
 from ..results.verdicts import Finding, Verdict
 from .findings import findings_of
-from .kl import divergence_of
-from .set_up import find_mix_up, lost_bounds
+from .kl import split_kl
+from .set_up import find_set_up_fault, lost_bounds
 
 
 def as_report(
@@ -37,13 +37,13 @@ def as_report(
     origin: Any,
 ) -> Report:
     posterior, labels, lost = pair.posterior, pair.quantities.labels, lost_bounds(guide.sampler)
-    divergence, missed = divergence_of(job, guide, pair, judgement), missed_mass(pair.modes)
-    mix_up = find_mix_up(guide.sampler, pair.draws, judgement, divergence.kl, lost)
+    split, missed = split_kl(job, guide, pair, judgement), missed_mass(pair.modes)
+    set_up_fault = find_set_up_fault(guide.sampler, pair.draws, judgement, split.kl, lost)
     rows = with_verdicts(pair.rows, judgement)
     report = Report(
         # With a lost bound, these are not the draws of the guide that SVI fitted.
         verdict=Verdict.INCONCLUSIVE if judgement.verdict and lost else judgement.verdict,
-        findings=tuple(findings_of(guide, pair, judgement, divergence, mix_up)),
+        findings=tuple(findings_of(guide, pair, judgement, split, set_up_fault)),
         checks=judgement.table(),
         variance=_with_estimates(rows, posterior) if posterior.method.is_approximate else rows,
         modes=pair.modes,
@@ -51,12 +51,12 @@ def as_report(
         missed_mass=missed.value,
         missed_mass_se=missed.se,
         worst_direction=worst_direction(judgement),
-        elbo=divergence.elbo.value,
-        elbo_se=divergence.elbo.se,
-        khat=divergence.khat,
+        elbo=split.elbo.value,
+        elbo_se=split.elbo.se,
+        khat=split.khat,
         khat_limit=khat_limit(len(pair.log_weights)),
-        kl=divergence.kl,
-        unavailable=divergence.unavailable,
+        kl=split.kl,
+        unavailable=split.unavailable,
         reference=reference,
         tolerances=pair.tolerances,
         guide_name=guide.name,

@@ -18,7 +18,7 @@ _CLEAR_GAIN = 1.0  # nats
 _EAGER_CALL = "numpyro.handlers.seed(guide, 0)(*model_args)"
 
 
-def find_mix_up(
+def find_set_up_fault(
     sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str]
 ) -> Finding | None:
     """`lost` is what `lost_bounds` gives."""

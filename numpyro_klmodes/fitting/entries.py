@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..guides.fitted import FittedGuide, checked_params, name_of, with_particles
+from ..guides.fitted import FittedGuide, as_stein_mixture, checked_params, name_of
 from ..model.flat import FlatModel
 from ..model.inputs import same_values
 from ..model.job import Job
@@ -62,7 +62,7 @@ def fitted(job: Job, entry: Any, shared: Mapping) -> tuple[Fit | None, FittedGui
     if isinstance(entry, Fit):
         return entry, FittedGuide.of(entry.guide, _params_of(entry), job.density, entry.divergence)
     if not callable(entry):
-        guide = with_particles(entry[0], job.density.model, entry[1])
+        guide = as_stein_mixture(entry[0], job.density.model, entry[1])
         return None, FittedGuide.of(guide, _params_of(entry), job.density)
     fit, ready = fit_guide(job, entry)
     if shared:

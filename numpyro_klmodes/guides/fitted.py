@@ -128,7 +128,7 @@ def _axes(tree: Any) -> int:
     return sum(leaf.ndim for leaf in jax.tree.leaves(tree))
 
 
-def with_particles(guide: Callable, model: FlatModel, result: Any) -> Callable:
+def as_stein_mixture(guide: Callable, model: FlatModel, result: Any) -> Callable:
     """The guide; or for a result of SteinVI, one that draws as `MixtureGuidePredictive` does."""
     if not is_stein_result(result):
         return guide

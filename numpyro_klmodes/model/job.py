@@ -52,7 +52,7 @@ def generator_from(rng_key: Any) -> np.random.Generator:
     return np.random.default_rng(words)
 
 
-def exclusive(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def one_at_a_time(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Calls take turns, since NumPyro's handler stack and BLAS's thread count are process-wide.
 
     BLAS gets one thread, as its idle ones spin on the cores that XLA compiles and runs on.

@@ -13,7 +13,7 @@ from ..effort import NUM_CHAINS, Budget
 from ..gaussian import Gaussian
 from ..model.density import Density
 from ..model.draws import read_draws
-from ..model.job import Job, exclusive
+from ..model.job import Job, one_at_a_time
 from ..model.quantities import Quantities
 from ..model.symmetry import Symmetry, components_overlap
 from ..model.walls import breaks_down
@@ -150,7 +150,7 @@ class Posterior:
     def assign(self, z: np.ndarray) -> Assignment:
         return Partition(tuple(mode.shape for mode in self.modes), self.symmetry).assign(z)
 
-    @exclusive
+    @one_at_a_time
     def aligned_draws(self, draws: Any, argument: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The mode of each of the user's draws, and the draws in that mode's labelling."""
         values = read_draws(draws, argument).matching(self.density.model.shapes, argument)

@@ -13,7 +13,7 @@ from ..fitting.svi import retrained
 from ..guides.fitted import FittedGuide
 from ..model.inputs import in_user_precision
 from ..montecarlo import Estimate, mean_of
-from ..pipeline import Audit, Origin
+from ..pipeline import Audit, RepairInputs
 from ..reference.posterior import Posterior
 from ..results.fit import Fit
 from ..results.verdicts import Finding, Verdict
@@ -43,7 +43,7 @@ class _Trial(NamedTuple):
     elbo: Estimate
 
 
-def find_repair(audit: Audit, posterior: Posterior, origin: Origin) -> Fit:
+def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs) -> Fit:
     """Guides are built from `posterior`, and audited against new draws from it."""
     job, own_params, fits = audit.job, audit.job.density.model.own_params, []
     fresh = posterior.method.redraw(job, posterior)
@@ -64,7 +64,7 @@ def find_repair(audit: Audit, posterior: Posterior, origin: Origin) -> Fit:
 
 
 def _guides(
-    audit: Audit, posterior: Posterior, origin: Origin
+    audit: Audit, posterior: Posterior, origin: RepairInputs
 ) -> Iterator[tuple[FittedGuide, tuple]]:
     """Those worth a full audit, each with what the user gives up by taking it."""
     if origin.amortised:

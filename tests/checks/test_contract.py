@@ -31,7 +31,7 @@ CENTRES = np.outer([5, -5], np.arange(DIM) == DIM - 1)
 TRUTH = Mixture(np.array([0.6, 0.4]), tuple(independent(1.0 * centre) for centre in CENTRES))
 LIMITS = Tolerances(kolmogorov=0.1)  # no guide with the right moments is much emptier than that
 SUM = np.r_[np.ones(DIM - 1), 0] / np.sqrt(DIM - 1)
-ALL = [*(check for each in checks.ROUNDS for check in each), toys.SKEW]
+ALL = [*(check for each in checks.CHECKS for check in each), toys.SKEW]
 
 
 def model():
@@ -98,9 +98,14 @@ def good():
     return pairing()
 
 
+@pytest.fixture(scope="module")
+def doubtful():
+    return pairing(posterior=exact_posterior().with_problems([SEARCH_UNFINISHED]))
+
+
 @each_check
 def test_it_passes_the_posterior_itself(check, good):
-    found = check.measure(good)
+    found = check.run(good)
     if check.name == "overflow":  # which is listed only if there is any
         assert found is None
     else:
@@ -112,15 +117,18 @@ def test_it_passes_the_posterior_itself(check, good):
 @each_check
 def test_it_fails_and_explains_a_guide_made_for_it(check):
     pair = pairing(SPOILERS[check.name], kl=5.0)
-    others = [(each, each.measure(pair)) for each in checks.ROW_CHECKS]
-    judgement = Judgement([*others, (check, check.measure(pair))])
+    others = [(each, each.run(pair)) for each in checks.ROW_CHECKS]
+    judgement = Judgement([*others, (check, check.run(pair))])
     assert judgement.table().loc[check.name, "verdict"] == "unreliable"
     faults = list(check.explain(judgement[check.name], Context(pair, judgement, "Mend it.")))
     assert faults
     assert all(fault.code.isidentifier() and fault.message.endswith(".") for fault in faults)
 
 
-def test_none_passes_on_the_word_of_a_doubtful_reference():
-    pair = pairing(posterior=exact_posterior().with_problems([SEARCH_UNFINISHED]))
-    passing = {name for name, found in checks.judge(pair).items() if found.passed.any()}
-    assert passing == {"outside_support"}  # which does not read the reference
+@each_check
+def test_it_does_not_pass_on_the_word_of_a_doubtful_reference(check, doubtful):
+    found = check.run(doubtful)
+    if check.name in ("outside_support", "overflow"):  # which do not read the reference
+        assert found is None or found.passed.all()
+    else:
+        assert not (found.passed | found.failed).any()
