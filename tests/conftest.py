@@ -40,8 +40,11 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="klmodes-jax-")
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
-    # Only now, since importing them reads the settings above.
-    config.pluginmanager.import_plugin("tests.fixtures")
+
+
+def pytest_collection(session):
+    # Only now, since importing them reads the settings above, and xdist's controller needs no JAX.
+    session.config.pluginmanager.import_plugin("tests.fixtures")
 
 
 @pytest.fixture(autouse=True)
