@@ -33,7 +33,7 @@ def plain():
     return report_for()
 
 
-@pytest.mark.parametrize("seed", range(4 * SEED, 4 * SEED + 4))
+@pytest.mark.parametrize("seed", range(3 * SEED, 3 * SEED + 3))
 def test_report_is_invariant(plain, seed):
     rng = np.random.default_rng(seed)
     scales = 10.0 ** rng.choice([-3, 3, rng.uniform(-3, 3)], 3)

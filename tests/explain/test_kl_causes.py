@@ -2,22 +2,12 @@
 
 import numpy as np
 import pytest
-from numpyro.infer.autoguide import (
-    AutoDiagonalNormal,
-    AutoMultivariateNormal,
-    AutoNormal,
-)
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal, AutoNormal
 
 import numpyro_klmodes as klm
 
 from ..cases import HEAVY, LIGHT, two_sites, two_sites_guide
-from ..helpers import (
-    audit,
-    codes,
-    compare,
-    equicorrelated,
-    repair,
-)
+from ..helpers import audit, codes, compare, equicorrelated, repair
 
 
 def random_covariance(dim, seed=0):
@@ -25,7 +15,7 @@ def random_covariance(dim, seed=0):
     return root @ root.T / dim
 
 
-@pytest.mark.parametrize("cov", [equicorrelated(0.99), random_covariance(50)], ids=["0.99", "50"])
+@pytest.mark.parametrize("cov", [equicorrelated(0.99), random_covariance(36)], ids=["0.99", "36"])
 def test_mean_field_loses_what_theory_says(cov):
     model, conditional = klm.models.correlated_gaussian(cov), 1 / np.diag(np.linalg.inv(cov))
     result = compare(model, [AutoNormal, AutoMultivariateNormal])

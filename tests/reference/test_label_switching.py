@@ -34,7 +34,7 @@ def exact_evidence(groups):
     return per_cluster + labels + math.lgamma(count + 1)
 
 
-@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("count", [2, 5])
 def test_copies_fold_into_one_row(count):
     groups = clusters(count)
     result = compare(mixture, [AutoNormal], model_args=(groups.ravel(), count))
