@@ -7,14 +7,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 
-from ..helpers import (
-    audit,
-    fit,
-    fixed_guide,
-    regression,
-    regression_data,
-    regression_posterior,
-)
+from ..helpers import audit, fit, fixed_guide, regression, regression_data, regression_posterior
 
 
 @pytest.mark.parametrize("kind", ["jax", "pandas", "lists", "pytree", "closure"])

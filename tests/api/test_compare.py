@@ -8,16 +8,10 @@ from ..cases import LIGHT
 
 
 def test_comparison_shares_one_reference(two_mode_comparison):
-    assert (
-        list(two_mode_comparison)
-        == list(two_mode_comparison.table.index)
-        == ["AutoNormal", "AutoDiagonalNormal"]
-    )
-    assert (
-        two_mode_comparison["AutoNormal"].reference
-        is two_mode_comparison["AutoDiagonalNormal"].reference
-    )
-    assert "missed_mode" in str(two_mode_comparison)
+    result = two_mode_comparison
+    assert list(result) == list(result.table.index) == ["AutoNormal", "AutoDiagonalNormal"]
+    assert result["AutoNormal"].reference is result["AutoDiagonalNormal"].reference
+    assert "missed_mode" in str(result)
 
 
 def test_report_is_plain_json(two_mode_reports):

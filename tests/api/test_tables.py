@@ -6,9 +6,7 @@ import pytest
 import numpyro_klmodes as klm
 
 from ..cases import LIGHT
-from ..helpers import (
-    SEED,
-)
+from ..helpers import SEED
 
 
 @pytest.mark.parametrize("guide_shape", [(8000, 3), (1, 8000, 3), (4, 2000, 3)])

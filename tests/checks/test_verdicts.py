@@ -5,24 +5,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer.autoguide import (
-    AutoDiagonalNormal,
-    AutoNormal,
-)
+from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 import numpyro_klmodes as klm
 from numpyro_klmodes import models
 
 from ..cases import BROAD, LIGHT, TWO_MODES
-from ..helpers import (
-    audit,
-    codes,
-    compare,
-    density_model,
-    equicorrelated,
-    fixed_guide,
-    repair,
-)
+from ..helpers import audit, codes, compare, density_model, equicorrelated, fixed_guide, repair
 
 
 def test_light_fit_misses_the_heavy_mode(two_mode_reports):

@@ -6,9 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer import RenyiELBO
-from numpyro.infer.autoguide import (
-    AutoMultivariateNormal,
-)
+from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy import special, stats
 
 import numpyro_klmodes as klm

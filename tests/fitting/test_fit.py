@@ -28,11 +28,7 @@ from ..helpers import (
 )
 
 YEARS = np.column_stack([np.ones(40), np.arange(1980.0, 2020.0), np.arange(40.0) ** 2])
-
-
 TREND = YEARS @ [-500, 0.25, 0.01] + np.random.default_rng(0).normal(size=40)
-
-
 TREND_COV = np.linalg.inv(YEARS.T @ YEARS + np.eye(3) / 1e6)
 
 
@@ -89,11 +85,12 @@ def test_hand_written_guide_starts_where_it_is_told():
 
 
 def test_a_single_start_is_the_one_the_guide_was_given():
-    mixture = klm.models.two_component_mixture(0.6, 3.2)
     guide = autoguide.AutoNormal(
-        mixture, init_loc_fn=numpyro.infer.init_to_value(values={"x": -3.0})
+        TWO_MODES, init_loc_fn=numpyro.infer.init_to_value(values={"x": -3.0})
     )
-    assert fit(mixture, guide, num_starts=1).params["x_auto_loc"] == pytest.approx(-3.19, abs=0.02)
+    assert fit(TWO_MODES, guide, num_starts=1).params["x_auto_loc"] == pytest.approx(
+        -3.19, abs=0.02
+    )
 
 
 @pytest.mark.parametrize("guide", [AutoNormal, partial(AutoLowRankMultivariateNormal, rank=1)])

@@ -90,7 +90,5 @@ def test_fit_takes_any_guide(guide, two_sites_reference):
     result = fit(two_sites, guide)
     assert result.converged
     assert result.elbo == pytest.approx(0, abs=0.03)
-    assert (
-        audit(two_sites, result.guide, result, reference=two_sites_reference).verdict
-        == "trustworthy"
-    )
+    report = audit(two_sites, result.guide, result, reference=two_sites_reference)
+    assert report.verdict == "trustworthy"

@@ -9,15 +9,7 @@ import pytest
 from numpyro.contrib.einstein.steinvi import SteinVIRunResult
 from numpyro.infer import autoguide
 
-from ..helpers import (
-    KEY,
-    assert_moments,
-    audit,
-    fixed_guide,
-    regression,
-    regression_data,
-    run_svi,
-)
+from ..helpers import KEY, assert_moments, audit, fixed_guide, regression, regression_data, run_svi
 
 
 def groups(y):

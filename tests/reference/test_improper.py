@@ -10,12 +10,7 @@ from numpyro_klmodes.adapters.model import FlatModel
 from numpyro_klmodes.posterior.search import Search
 from numpyro_klmodes.posterior.target import Target
 
-from ..helpers import (
-    SEED,
-    audit,
-    density_model,
-    fixed_guide,
-)
+from ..helpers import SEED, audit, density_model, fixed_guide
 
 
 def flat_scale():

@@ -10,13 +10,7 @@ from numpyro.infer.autoguide import AutoLowRankMultivariateNormal
 import numpyro_klmodes as klm
 
 from ..cases import DIM, LIGHT, SCALES
-from ..helpers import (
-    KEY,
-    audit,
-    codes,
-    fit,
-    repair,
-)
+from ..helpers import KEY, audit, codes, fit, repair
 
 
 def test_repair_covers_both_modes(two_mode_reports):
