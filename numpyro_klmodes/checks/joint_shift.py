@@ -63,18 +63,20 @@ def _part_means(side: Side) -> np.ndarray:
 def _measured(pair: np.ndarray, gap: np.ndarray, guide: Side, reference: Side) -> Shift:
     direction, centre = pair.mean(axis=0), reference.z.mean(axis=0)
     both = pair @ (reference.z - centre).T
-    rows = np.stack([both.mean(axis=0), both.prod(axis=0)])
-    reference_se, variance_se = reference.design.error_of_mean(rows)[0]
+    along = both.mean(axis=0)
+    rows = np.stack([along, both.prod(axis=0), along**2])
+    reference_se, product_se, variance_se = reference.design.error_of_mean(rows)[0]
     guide_se = guide.design.error_of_mean(((guide.z - centre) @ direction)[None])[0][0]
     shift, error = direction @ gap, np.hypot(guide_se, reference_se)
     # v'δ is the square itself if v is right. If v is too long, its variance shows by how much.
-    excess = max((rows[1].mean() - 2 * variance_se) / (abs(shift) + error + 1e-300), 1)
+    excess = max((rows[1].mean() - 2 * product_se) / (abs(shift) + error + 1e-300), 1)
     # Along the estimate as it stands, noise included, the shift is a lower bound.
-    variance = max(rows[0].var(), 1e-300)
+    variance = max(along.var(), 1e-300)
     square, square_se = max(
         (shift / excess, error * min(2 / excess, 1)),
         ((shift**2 - error**2) / variance, (2 * abs(shift) + error) * error / variance),
     )
+    square_se = np.hypot(square_se, square * variance_se / variance)  # the unit is estimated too
     return Shift(*_root(max(square, 0), square_se), direction)
 
 

@@ -84,7 +84,8 @@ def converge(
     if isinstance(start, LowRank):
         return _converge_low_rank(target, rng, start, rank, (rough, fine))
     stages = [(FEW_DRAWS, 0.1, 50)] * (dim > 32 and isinstance(start, Diagonal))
-    stages += [(rough, 1e-3 * dim, 25)] * (rough < fine / 2)
+    # A rough stage only gets near: chasing its own noise could take it out of a shallow basin.
+    stages += [(rough, 0.1 + 1e-3 * dim, 25)] * (rough < fine / 2)
     stages += [(fine, max(2e-5 * dim, 1e-4), effort.EVALUATIONS(target, fine))]
     slopes: Slopes = target.with_gradients
     for count, tolerance, evaluations in stages:

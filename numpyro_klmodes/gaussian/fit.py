@@ -64,11 +64,13 @@ def same_optimum(
 ) -> bool:
     """Whether two fits have one centre, to `reach` squared sds of `metric` or `b`, and one size.
 
-    `slack` is the mean error of their log sds. The other limits grow with the dimension.
+    `slack` bounds the gaps between their log sds: their mean, and the largest in proportion. The
+    limits grow with the dimension, as a fit's noise does.
     """
-    near = (metric or b).apart2(a.loc, b.loc) < min(reach + a.dim / 50, 9 * reach)
-    as_large = near and abs(a.log_det - b.log_det) < 1 + a.dim / 20
-    return bool(as_large and np.abs(np.log(a.sd / b.sd)).mean() < slack)
+    if not (metric or b).apart2(a.loc, b.loc) < min(reach + a.dim / 50, 9 * reach):
+        return False
+    gaps, as_large = np.abs(np.log(a.sd / b.sd)), abs(a.log_det - b.log_det) < 1 + a.dim / 20
+    return bool(as_large and gaps.mean() < slack and gaps.max() < slack * (2 + np.log(a.dim)))
 
 
 def fit_gaussian(
@@ -208,13 +210,21 @@ def _slide(
 
     free = np.repeat([True, free_scale], start.dim)
     origin = np.zeros(2 * start.dim)
-    leap = objective(origin)[1] * np.repeat([1, 0], start.dim)
+    slope = objective(origin)[1]
+    leap = slope * np.repeat([1, 0], start.dim)
     if leap @ leap > _FAR**2 + 4 * start.dim:
         # Next to what the mean has to gain, a line search would let the scales go anywhere.
         free[start.dim :] = False
         # L-BFGS begins with a step of one sd, so Newton's own step is tried first.
         origin = leap if objective(leap)[0] > state[1] + leap @ leap / 4 else origin
-    climb(objective, origin, max_evaluations=max_evaluations, flat=flat)
+    # Near an optimum that first step could leave a shallow basin, so it is cut to Newton's.
+    unit = np.clip(np.linalg.norm(slope), flat, 1)
+
+    def in_units(point: np.ndarray) -> tuple[float, np.ndarray]:
+        elbo, gradient = objective(unit * point)
+        return elbo, unit * gradient
+
+    climb(in_units, origin / unit, max_evaluations=max_evaluations, flat=unit * flat)
     return best
 
 

@@ -91,12 +91,12 @@ def respond(
         frame=frame,
         tolerance=1e-4,
         max_rounds=effort.RESPONSE_ROUNDS(target),
-        evaluations=effort.EVALUATIONS(target, len(noise)),
+        evaluations=effort.EVALUATIONS(target),
     ).gaussian
     product = _hessian_product(density, optimum, frame, noise)
     if isinstance(frame, Dense):
         hessian = np.vstack([product(pair) for pair in np.split(np.eye(2 * dim), dim)])
-        if not np.isfinite(hessian).all() or np.linalg.eigvalsh(hessian + hessian.T)[0] <= 0:
+        if np.linalg.eigvalsh(hessian + hessian.T)[0] <= 0:
             return None
         covariance = np.linalg.inv((hessian + hessian.T) / 2)[:dim, :dim]
         gaussian = Dense(optimum.loc, frame.root @ np.linalg.cholesky(covariance))

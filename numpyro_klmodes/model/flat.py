@@ -86,8 +86,7 @@ class FlatModel(ModelStructure):
     def _run(self, z: jax.Array, seed: jax.Array, state: Mapping) -> tuple:
         """The log density; the latent and the deterministic values; the next mutable state."""
         keys = key_requests(handlers.seed(self._holding({**self.fixed, **state}), seed))
-        free = self.split(jnp.where(self.inert, 0, z) if self.inert.any() else z)
-        log_p, trace = self._log_joint(keys, free)
+        log_p, trace = self._log_joint(keys, free := self._free(z))
         self.asks_for_keys = keys.seen
         self._without_default = {n for n in self.state_names if trace[n]["args"][0] is None}
         for name, inert in self.split(self.inert).items():
@@ -96,6 +95,9 @@ class FlatModel(ModelStructure):
             log_p += jax.scipy.stats.norm.logpdf(z[self.inert]).sum()
         others = ({n: trace[n]["value"] for n in g} for g in (self.deterministic, self.state_names))
         return jnp.asarray(log_p, z.dtype), self._latents_in(trace), *others
+
+    def _free(self, z: jax.Array) -> dict[str, Any]:
+        return self.split(jnp.where(self.inert, 0, z) if self.inert.any() else z)
 
     def _latents_in(self, trace: dict) -> dict[str, jax.Array]:
         return {name: in_step_order(trace[name], trace[name]["value"]) for name in self.latents}
@@ -110,7 +112,7 @@ class FlatModel(ModelStructure):
 
     def _drop_functions_of_summed_out_sites(self) -> None:
         def compute(z: jax.Array, seed: jax.Array) -> dict:
-            trace = self._trace_from(z, seed)
+            trace = self._trace(seed, substitute_fn=partial(constrained, self.split(z)))
             return {name: trace[name]["value"] for name in self.deterministic}
 
         sources = eval_provenance(compute, z=self.example, seed=_SEED)
@@ -177,21 +179,16 @@ class FlatModel(ModelStructure):
         given: tuple = *self.jaxpr.jaxpr.invars[:1], *self.jaxpr.jaxpr.constvars
         return any(var.aval.dtype == np.float32 for var in given)
 
-    def _trace_from(self, z: jax.Array, seed: Any = 0) -> dict:
-        at_point = partial(constrained, self.split(z))
-        model = handlers.substitute(handlers.seed(self._exact, seed), substitute_fn=at_point)
+    def _trace(self, seed: Any = 0, **given: Any) -> dict:
+        """With values `given` as for `handlers.substitute`."""
+        model = handlers.substitute(handlers.seed(self._exact, seed), **given)
         return handlers.trace(model).get_trace(*self.args, **self.kwargs)
 
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
-        trace = self._trace_from(jnp.where(self.inert, 0, z) if self.inert.any() else z)
-        return self._latents_in(trace)
-
-    def _trace_at(self, values: Mapping) -> dict:
-        model = handlers.substitute(handlers.seed(self._exact, 0), data=dict(values))
-        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return self._latents_in(self._trace(substitute_fn=partial(constrained, self._free(z))))
 
     def deterministic_at(self, values: Mapping) -> dict[str, jax.Array]:
-        trace = self._trace_at(values)
+        trace = self._trace(data=dict(values))
         return {name: jnp.asarray(trace[name]["value"]) for name in self.deterministic}
 
     def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -200,7 +197,7 @@ class FlatModel(ModelStructure):
         A value that has rounded onto the support's edge is inside, though its coordinate may be
         infinite.
         """
-        return self._unconstrain_trace(self._trace_at(values))
+        return self._unconstrain_trace(self._trace(data=dict(values)))
 
     def _unconstrain_trace(self, trace: dict) -> tuple[jax.Array, jax.Array, jax.Array]:
         parts, log_det, inside = [], jnp.zeros(()), []
@@ -215,9 +212,7 @@ class FlatModel(ModelStructure):
         return jnp.concatenate(parts), log_det, jnp.stack(inside)
 
     def prior_draw(self, key: jax.Array) -> jax.Array:
-        model = handlers.substitute(handlers.seed(self._exact, key), substitute_fn=prior_or_uniform)
-        trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
-        return self._unconstrain_trace(trace)[0]
+        return self._unconstrain_trace(self._trace(key, substitute_fn=prior_or_uniform))[0]
 
     def site_log_probs(self, z: jax.Array) -> tuple[dict, dict]:
         """Each sample site's log probabilities and value."""

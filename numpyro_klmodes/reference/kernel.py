@@ -134,6 +134,7 @@ class Kernel:
         )
         devices = compiler.devices[: effort.NUM_CHAINS]
         self._programs = [Program(function, compiler, [device]) for device in devices]
+        density.start_compiling("point")  # now, since chains run on other threads
 
     def run(
         self,

@@ -27,6 +27,7 @@ HEAVY_WEIGHTS = Problem("heavy_weights", "importance sampling failed (k̂ {khat:
 MOVED = Problem("moved_by_reweighting", "importance sampling may move a mean or sd by {gap:.0%}")
 
 AGREEMENT = 0.12  # in posterior sds for means, and in logarithms for sds
+_MIN_DRAWS = 64  # of a mode, whatever the memory: fewer give no k̂
 _DIRECTIONS = 4  # checked besides the coordinates
 
 
@@ -61,7 +62,7 @@ class Local(ReferenceMethod):
             for index, each in enumerate(optima)
         ]
         masses = Masses(*np.array([(check.log_mass, check.log_mass_se) for check in checks]).T)
-        pairs, size = zip(partition.shapes, masses.log_z, strict=True), effort.PLAIN_DRAWS(density)
+        pairs, size = zip(partition.shapes, masses.log_z, strict=True), _size(density)
         partition = replace(partition, shapes=tuple(replace(s, log_mass=m) for s, m in pairs))
         modes = [
             _draw(job, each.response, partition, index, int(share * size), solved)
@@ -105,6 +106,10 @@ class Local(ReferenceMethod):
         return unknown
 
 
+def _size(density: Density) -> int:
+    return max(effort.PLAIN_DRAWS(density), _MIN_DRAWS)
+
+
 def _optima(job: Job, found: Modes, solved: np.ndarray) -> list[_Optimum]:
     """Heaviest first, without candidates that turn out to lead to an earlier one's optimum."""
     shapes, optima = sorted(found.partition.shapes, key=lambda s: -s.log_mass), list[_Optimum]()
@@ -123,7 +128,7 @@ def _optima(job: Job, found: Modes, solved: np.ndarray) -> list[_Optimum]:
 def _draw(
     job: Job, response: Response, partition: Partition, mode: int, count: int, solved: np.ndarray
 ) -> Mode:
-    count, dim = -(-(count + 64) // (2 * NUM_CHAINS)) * 2 * NUM_CHAINS, job.density.dim
+    count, dim = -(-(count + _MIN_DRAWS) // (2 * NUM_CHAINS)) * 2 * NUM_CHAINS, job.density.dim
     # Mirror images stay together, or what is found on half the draws would show in the rest.
     pairs = np.stack(np.split(matched_noise(job.rng, count, dim, exact=solved), 2), axis=1)
     z = response.coordinates.colour(job.rng.permutation(pairs).reshape(count, dim))
@@ -174,7 +179,7 @@ def confirm(
     job: Job, response: Response, partition: Partition, mode: int, solved: np.ndarray
 ) -> Confirmation:
     density, rng, dim, coordinates = job.density, job.rng, job.density.dim, response.coordinates
-    count = min(effort.CONFIRMING_DRAWS(density), effort.PLAIN_DRAWS(density))
+    count = min(effort.CONFIRMING_DRAWS(density), _size(density))
     widening = 1 + 0.3 / np.sqrt(dim)  # to reach tails that the Gaussian lacks
     white = rng.standard_normal((count, dim))
     radius2 = np.einsum("ij,ij->i", white, white)

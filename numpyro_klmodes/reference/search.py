@@ -87,7 +87,9 @@ class Search:
         from the few points where it dominates. Screening is far cheaper than climbing.
         """
         density, known = self._density, [c for c in self.candidates if self.matters(c)]
-        size = effort.SCREENED(density) * (2 if 1 < len(known) < 10 else 1)
+        # With a few modes there are likely to be more; with many, each point costs too much.
+        size = effort.SCREENED(density, 1 / min(len(known), 2))
+        size = 2 * effort.SCREENED(density) if 1 < len(known) < 10 else size
         informed = self._starts.informed(size - size // 4, [c.gaussian for c in known])
         z = np.concatenate([self._starts.blind(size // 4), informed])
         log_p, drop = density.log_density(z), np.full(len(z), np.inf)

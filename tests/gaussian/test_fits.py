@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 
+from numpyro_klmodes.effort import ELBO_DRAWS
 from numpyro_klmodes.gaussian import from_factors, from_root, independent
 from numpyro_klmodes.gaussian.contrasts import extreme_directions
 from numpyro_klmodes.gaussian.converge import converge
 from numpyro_klmodes.gaussian.curvature import whitening
 from numpyro_klmodes.gaussian.fit import same_optimum
 from numpyro_klmodes.gaussian.gains import StandIn, walk_gaussian
-from numpyro_klmodes.gaussian.mixture import fit_mixture
+from numpyro_klmodes.gaussian.mixture import Mixture, fit_mixture
 from numpyro_klmodes.gaussian.moments import refit
 from numpyro_klmodes.gaussian.response import respond
 
+from ..cases import BROAD
 from ..helpers import SEED, equicorrelated
 
 UNITS = np.geomspace(1e-3, 1e3, 5)
@@ -65,6 +67,12 @@ def test_the_same_optimum(loc, sd, same):
     assert same_optimum(independent(np.array(loc), np.array(sd)), independent(np.zeros(2))) is same
 
 
+def test_one_sd_among_many_makes_another_optimum():
+    assert not same_optimum(
+        independent(np.zeros(20), np.r_[3, np.ones(19)]), independent(np.zeros(20))
+    )
+
+
 def test_one_wild_draw_does_not_set_a_refit(rng):
     z = POSTERIOR.sample(rng, 4000)
     z[0] *= 1e6
@@ -86,3 +94,19 @@ def test_the_narrowest_direction_between_two_clouds(rng):
     ours -= 0.7 * np.outer(ours @ axis, axis)
     narrowest = extreme_directions(ours, theirs, lambda: np.empty((0, 8)))[0]
     assert abs(narrowest @ axis) / np.linalg.norm(narrowest) > 0.99
+
+
+class TwoModes:
+    """0.6 N(3.2, 1) + 0.4 N(−3.2, 1), whose broad optimum is in a very shallow basin."""
+
+    dim, work = 1, 1000
+    mixture = Mixture(np.array([0.6, 0.4]), tuple(independent(np.array([a])) for a in (3.2, -3.2)))
+
+    def with_gradients(self, z):
+        return self.mixture.log_density(z), self.mixture.score(z)
+
+
+def test_a_fit_stays_at_a_shallow_optimum(rng):
+    start = independent(np.array([BROAD.loc]), BROAD.scale)
+    ends = [converge(TwoModes(), rng, start, draws=ELBO_DRAWS).gaussian for _ in range(40)]
+    assert min(end.sd[0] for end in ends) > 2  # a fit to one mode has 1

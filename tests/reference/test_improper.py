@@ -8,11 +8,7 @@ import pytest
 
 from numpyro_klmodes.reference.search import Search
 
-from ..helpers import (
-    audit,
-    density_model,
-    fixed_guide,
-)
+from ..helpers import audit, density_model, fixed_guide
 from ..toys import job_for
 
 

@@ -48,7 +48,7 @@ class Nuts(ReferenceMethod):
         # In the order of use, with NUTS early because it takes longest.
         density.start_compiling("gradient")
         kernel_for(density, independent(density.model.example))
-        density.start_compiling("prior", "point", "density", "constrain")
+        density.start_compiling("prior", "density", "constrain")
 
     def estimate(self, job: Job, request: Request) -> Posterior:
         return tune_and_sample(*start(job, request))
