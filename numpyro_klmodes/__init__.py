@@ -13,7 +13,7 @@ from .results.report import KL, Report
 from .results.verdicts import Finding, Tolerances, Verdict
 from .tables import mode_table, variance_table
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = [
     "KL",
     "AutoGaussianMixture",

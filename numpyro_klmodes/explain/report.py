@@ -63,7 +63,7 @@ def as_report(
         up_to_relabelling=posterior.copies > 1,
         _samples={
             "guide": _by_chain(pair.values["guide"], independent=True),
-            "reference": _by_chain(pair.values["reference"], posterior.design.independent),
+            "reference": _by_chain(pair.values["reference"], posterior.independent),
         },
         _coords=labels.coords,
         _dims=labels.dims,
@@ -117,7 +117,7 @@ def as_reference(
 
     by_mode = list(map(draws_in, range(len(posterior.modes))))
     return Reference(
-        _by_chain(samples, posterior.design.independent),
+        _by_chain(samples, posterior.independent),
         posterior.mode_table(),
         {name: np.array([draws[name].mean(axis=0) for draws in by_mode]) for name in samples},
         *posterior.log_evidence,

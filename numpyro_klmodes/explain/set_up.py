@@ -1,7 +1,6 @@
 """Slips in how a guide was set up, which look like a poor fit and have a plainer cure."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 import numpy as np
 
@@ -22,18 +21,28 @@ def find_set_up_fault(
     sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str]
 ) -> Finding | None:
     """`lost` is what `lost_bounds` gives."""
+    if not judgement.verdict and (finding := _scrambled(sampler, draws)):
+        return finding
+    if lost:
+        return Finding(
+            "lost_bound",
+            f"An autoguide freezes the bound of {lost[0]} at its first call, and params do not "
+            "hold it. This guide object is new, or was first run under jit or vmap, so its draws "
+            f"of {lost[0]} rest on another bound than SVI's. Use klm.repair, whose guides "
+            "recompute it.",
+        )
+    if not judgement.verdict and (unfitted := sampler.density.model.unfitted):
+        return Finding(
+            "missing_param",
+            f"params lacks the model's own param {unfitted[0]}, so the posterior is that at its "
+            "initial value. Pass all the params that SVI returned.",
+        )
     # A guide that was refitted on these data keeps its first ones too, but is at its optimum.
     is_adrift = kl.causes.get("optimization", np.inf) > _CLEAR_GAIN
-    found = chain(
-        () if judgement.verdict else _scrambled(sampler, draws),
-        map(_lost_bound, lost),
-        () if judgement.verdict else map(_unfitted_param, sampler.density.model.unfitted),
-        _other_data(sampler) if is_adrift and judgement.has_failed("mean_shift") else (),
-    )
-    return next(found, None)
+    return _other_data(sampler) if is_adrift and judgement.has_failed("mean_shift") else None
 
 
-def _scrambled(sampler: GuideSampler, draws: GuideDraws) -> Iterator[Finding]:
+def _scrambled(sampler: GuideSampler, draws: GuideDraws) -> Finding | None:
     """Whether the params make far more sense with a flat guide's sites in their other order."""
     density = sampler.density
     z = draws.z[: effort.PROBES(density)]
@@ -49,12 +58,13 @@ def _scrambled(sampler: GuideSampler, draws: GuideDraws) -> Iterator[Finding]:
             call = (
                 f"first call it as {_EAGER_CALL}" if other == natural else "first call it under jit"
             )
-            yield Finding(
+            return Finding(
                 "site_order",
                 f"The params hold the sites in the order {', '.join(other[:4])}, but Predictive "
                 f"reads them from this guide object as {', '.join(used[:4])}: a flat guide's "
                 f"first call sets its order. Make a new guide, and {call}.",
             )
+    return None
 
 
 def lost_bounds(sampler: GuideSampler) -> list[str]:
@@ -64,32 +74,16 @@ def lost_bounds(sampler: GuideSampler) -> list[str]:
     return list(filter(density.has_moving_support, bounded))
 
 
-def _lost_bound(name: str) -> Finding:
-    return Finding(
-        "lost_bound",
-        f"An autoguide freezes the bound of {name} at its first call, and params do not hold it. "
-        f"This guide object is new, or was first run under jit or vmap, so its draws of {name} "
-        "rest on another bound than SVI's. Use klm.repair, whose guides recompute it.",
-    )
-
-
-def _unfitted_param(name: str) -> Finding:
-    return Finding(
-        "missing_param",
-        f"params lacks the model's own param {name}, so the posterior is that at its initial "
-        "value. Pass all the params that SVI returned.",
-    )
-
-
-def _other_data(sampler: GuideSampler) -> Iterator[Finding]:
+def _other_data(sampler: GuideSampler) -> Finding | None:
     now = sampler.density.model.observed
     for name, then in sampler.flat.set_up.observed.items():
         if name in now and not _same_data(then, now[name]):
-            yield Finding(
+            return Finding(
                 "other_data",
                 f"The guide was first run with other values of {name} than these. Unless those "
                 "were a minibatch, pass the data that it was fitted to, or refit it on these.",
             )
+    return None
 
 
 def _same_data(then: np.ndarray, now: np.ndarray) -> bool:

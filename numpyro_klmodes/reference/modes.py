@@ -41,10 +41,10 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
         last_news, finished = 0, False
         for round_ in range(1, SEARCH_ROUNDS + 1):
             search.next_round(hints if round_ == 1 else ())
-            seen = {id(candidate) for group in groups for candidate in group}
+            seen = {candidate for group in groups for candidate in group}
             candidates = [c for c in search.candidates if search.matters(c)]
             groups = flows.groups(candidates) if use_nuts else [[c] for c in candidates]
-            if len(groups) > 1 and any(seen.isdisjoint(map(id, group)) for group in groups):
+            if len(groups) > 1 and any(seen.isdisjoint(group) for group in groups):
                 last_news = round_
             patience = 2 if len(groups) == 1 else max(4, last_news // 2)
             finished = round_ - last_news >= patience or bool(search.runaway_sites)
@@ -64,8 +64,8 @@ class Flows:
 
     def __init__(self, job: Job, symmetry: Symmetry | None) -> None:
         self._density, self._rng, self._symmetry = job.density, job.rng, symmetry
-        self._pilots: dict[int, np.ndarray] = {}  # by candidate: (lap, draw, coordinate)
-        self._visits: dict[int, np.ndarray] = {}  # by candidate: the draws assigned to it
+        self._pilots: dict[Candidate, np.ndarray] = {}  # (lap, draw, coordinate)
+        self._visits: dict[Candidate, np.ndarray] = {}  # the draws assigned to it
 
     def _pilot(self, nuts: Kernel, candidate: Candidate, rng: np.random.Generator) -> np.ndarray:
         # Every lap starts afresh in the candidate, so a chain that leaves cannot stay away.
@@ -80,10 +80,10 @@ class Flows:
     def groups(self, candidates: list[Candidate]) -> list[list[Candidate]]:
         if len(candidates) == 1:
             return [candidates]
-        new = [candidate for candidate in candidates if id(candidate) not in self._pilots]
+        new = [candidate for candidate in candidates if candidate not in self._pilots]
         nuts = kernel_for(self._density, candidates[0].gaussian)
         pilots = nuts.side_by_side(partial(self._pilot, nuts), new, self._rng.spawn(len(new)))
-        self._pilots.update(zip(map(id, new), pilots, strict=True))
+        self._pilots.update(zip(new, pilots, strict=True))
         flow = self._count_moves(candidates)
         groups = [[candidate] for candidate in candidates]
         while len(groups) > 1:
@@ -103,10 +103,10 @@ class Flows:
 
     def _count_moves(self, candidates: list[Candidate]) -> np.ndarray:
         count = len(candidates)
-        partition = Partition(tuple(c.shape for c in candidates), self._symmetry)
-        z = np.array([self._pilots[id(candidate)] for candidate in candidates])
+        partition = Partition(tuple(candidates), self._symmetry)
+        z = np.array([self._pilots[candidate] for candidate in candidates])
         labels, aligned, _ = partition.assign(z.reshape(-1, z.shape[-1]))
-        self._visits = {id(c): aligned[labels == i] for i, c in enumerate(candidates)}
+        self._visits = {c: aligned[labels == i] for i, c in enumerate(candidates)}
         after = labels.reshape(count, _LAPS, _LAP_DRAWS)
         before = np.roll(after, 1, axis=2)
         before[:, :, 0] = np.arange(count)[:, None]
@@ -115,11 +115,11 @@ class Flows:
         return flow
 
     def merged(self, group: list[Candidate]) -> tuple[Shape, np.ndarray | None]:
-        best = max(group, key=lambda candidate: candidate.elbo)
+        best = max(group, key=lambda candidate: candidate.log_mass)
         if len(group) == 1:
-            return best.shape, None
-        z = np.concatenate([self._visits[id(candidate)] for candidate in group])
+            return best, None
+        z = np.concatenate([self._visits[candidate] for candidate in group])
         if self._symmetry and best.pivot:
             z = self._symmetry.align(z, best.pivot)
         pivot = self._symmetry.pivot(z) if self._symmetry else None
-        return Shape(refit(best.gaussian, z, len(z) / 5), best.elbo, pivot), z
+        return Shape(refit(best.gaussian, z, len(z) / 5), best.log_mass, pivot), z

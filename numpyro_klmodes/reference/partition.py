@@ -17,7 +17,7 @@ NEGLIGIBLE_SHARE = 1e-4  # of one that may be left out
 _MAX_USEFUL_ERROR = 0.5  # nats; beyond it the error is itself unknown
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     """A mode as a weighted Student-t, since a heavy-tailed mode owns more than its Gaussian."""
 

@@ -86,7 +86,8 @@ class Posterior:
     values: dict[str, np.ndarray]  # by latent site, constrained
     modes: tuple[Mode, ...]
     masses: Masses
-    ess: float  # NaN for independent draws
+    independent: bool  # or else they come from chains
+    ess: float  # NaN if they are independent
     landmarks: tuple[np.ndarray, np.ndarray]  # a few draws, then points beyond; log densities
     density_id: str
     budget: Budget
@@ -121,7 +122,7 @@ class Posterior:
 
     @property
     def design(self) -> Design:
-        return Design(bool(np.isnan(self.ess)), self.labels, self.masses.log_z_se)
+        return Design(self.independent, self.labels, self.masses.log_z_se)
 
     @property
     def copies(self) -> int:
@@ -194,6 +195,7 @@ def pool(
         values,
         tuple(modes[index] for index in order),
         masses,
+        independent,
         np.nan if independent else _least_ess(values, labels, masses.shares),
         (few, density.log_density(few)),
         density.model.density_id,

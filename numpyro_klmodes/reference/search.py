@@ -18,7 +18,7 @@ from ..gaussian.fit import same_optimum
 from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
 from ..model.job import Job
 from ..model.starts import Starts
-from ..model.symmetry import Pivot, find_symmetry
+from ..model.symmetry import find_symmetry
 from .improper import runaway_sites
 from .partition import Shape
 
@@ -30,16 +30,11 @@ _SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in sq
 _SURPRISE = 2.0  # nats above what the known modes explain
 
 
-@dataclass(frozen=True)
-class Candidate:
-    gaussian: Gaussian
-    elbo: float
-    slack: float  # by how much the ELBO may understate the mass
-    pivot: Pivot | None
+@dataclass(frozen=True, eq=False)
+class Candidate(Shape):
+    """Its ELBO stands in for its log mass, which it may understate by `slack`."""
 
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.gaussian, self.elbo, self.pivot)
+    slack: float = 0.0
 
 
 class Search:
@@ -61,10 +56,10 @@ class Search:
 
     @property
     def best(self) -> Candidate:
-        return max(self.candidates, key=lambda candidate: candidate.elbo)
+        return max(self.candidates, key=lambda candidate: candidate.log_mass)
 
     def matters(self, candidate: Candidate) -> bool:
-        return candidate.elbo + candidate.slack > self.best.elbo - NEGLIGIBLE
+        return candidate.log_mass + candidate.slack > self.best.log_mass - NEGLIGIBLE
 
     def _first(self, start: np.ndarray) -> None:
         peak, _, slope = self._climb(independent(start), smooth=False)
@@ -93,10 +88,10 @@ class Search:
         informed = self._starts.informed(size - size // 4, [c.gaussian for c in known])
         z = np.concatenate([self._starts.blind(size // 4), informed])
         log_p, drop = density.log_density(z), np.full(len(z), np.inf)
-        top = self.best.elbo - self.best.gaussian.entropy + density.dim / 2
+        top = self.best.log_mass - self.best.gaussian.entropy + density.dim / 2
         with np.errstate(all="ignore"):
             for candidate in known:
-                drop = np.fmin(drop, top - candidate.elbo - candidate.gaussian.log_density(z))
+                drop = np.fmin(drop, top - candidate.log_mass - candidate.gaussian.log_density(z))
             log_p[~(log_p > top - drop + _SURPRISE + 0.02 * np.abs(drop))] = -np.inf
         # The best of each stretch of the pool, so that every family and scale gets a turn.
         winners = [i[log_p[i].argmax()] for i in np.array_split(np.arange(len(z)), count)]
@@ -139,7 +134,7 @@ class Search:
                 continue
             if self._at_landmark(z, height) or self._at_landmark(self._aligned(z, best), height):
                 return True
-            top = best.elbo - best.gaussian.entropy
+            top = best.log_mass - best.gaussian.entropy
             if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
                 z = self._aligned(z, best)
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
@@ -184,7 +179,7 @@ class Search:
         noise = self._few_draws, self._draws
         fit = explore(self._density, self._rng, seed, noise, lambda now: bool(self._twin(now)))
         gaussian = fit.gaussian
-        is_best = not self.candidates or fit.elbo > self.best.elbo + 1
+        is_best = not self.candidates or fit.elbo > self.best.log_mass + 1
         if self.candidates and not is_best and fit.failed:
             return self.best.gaussian
         if is_best and (sites := runaway_sites(self._density, self._rng, fit)):
@@ -195,15 +190,15 @@ class Search:
         elif twin := self._twin(gaussian, align=True):
             return twin.gaussian
         elif twin := self._on_one_hill_with(gaussian):
-            if twin.elbo >= fit.elbo:
+            if twin.log_mass >= fit.elbo:
                 return twin.gaussian
-            self.candidates = [c for c in self.candidates if c is not twin]
+            self.candidates.remove(twin)
         z = gaussian.sample(self._rng, 64)
         log_weights = self._density.log_density(z) - gaussian.log_density(z)
         finite = log_weights[np.isfinite(log_weights)]
         slack = 3 * np.subtract(*np.quantile(finite, [0.84, 0.16])) / 2 if len(finite) else 0.0
         pivot = self.symmetry.pivot(z) if self.symmetry else None
-        self.candidates.append(Candidate(gaussian, max(fit.elbo, -1e300), slack, pivot))
+        self.candidates.append(Candidate(gaussian, max(fit.elbo, -1e300), pivot, slack=slack))
         if self.best is self.candidates[-1] and not self.runaway_sites:
             self._choose_climb(gaussian)
         return gaussian

@@ -109,3 +109,9 @@ def test_forward_fit_matches_moments_and_is_not_called_unconverged(two_mode_comp
     )
     both = compare(TWO_MODES, [two_mode_comparison.fits["AutoNormal"], result], reference=shared)
     assert list(both.table["divergence"]) == ["reverse", "forward"]
+
+
+def test_a_forward_mixture_takes_the_modes_in_their_masses():
+    found = fit(TWO_MODES, klm.AutoGaussianMixture, divergence="forward").params
+    np.testing.assert_allclose(found["auto_weights"], [0.6, 0.4], atol=4.5 * 0.003)
+    np.testing.assert_allclose(found["auto_locs"][:, 0], [3.2, -3.2], atol=4.5 / 1600**0.5)

@@ -63,7 +63,7 @@ def test_sampling_on_leaves_it_as_it_was(posterior, job):
     if finer is not None:
         assert_right(finer)
         assert finer.ess > 2 * posterior.ess
-        assert not np.isin(fresh.z, z).any()
+        assert np.isin(fresh.z, z).mean() < 0.01  # a chain may stay a step where it ended
     np.testing.assert_array_equal(posterior.z, z)
     assert pickle.dumps(posterior.state) == state
 

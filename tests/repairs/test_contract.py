@@ -1,5 +1,6 @@
 """What every guide family must do: offer candidates that are the guides they turn into."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -14,7 +15,8 @@ from numpyro_klmodes.repairs.families import FAMILIES
 from numpyro_klmodes.results.report import CAUSES
 
 from .. import toys
-from ..helpers import equicorrelated
+from ..cases import DIM
+from ..helpers import density_model, equicorrelated
 
 MODELS = {
     "one": lambda: klm.models.correlated_gaussian(equicorrelated(0.5, 30)),
@@ -44,3 +46,15 @@ def test_a_candidate_is_its_guide(family):
 
 def test_several_modes_must_be_cured():
     assert (task_for("one").causes, task_for("modes").causes) == (set(), {"modes"})
+
+
+def test_above_the_dense_limit_no_family_builds_a_matrix():
+    job = toys.job_for(density_model(lambda x: -(x @ x) / 2 + 0.49 * x.sum() ** 2 / DIM, (DIM,)))
+    task = Task(job, method_for("local", job.density).estimate(job, Request()))
+    found = [each for family in FAMILIES for each in family.build(task)]
+    assert {(each.family, each.divergence) for each in found} == set(
+        itertools.product(["diagonal", "low_rank"], ["reverse", "forward"])
+    )
+    for candidate in (each for each in found if each.family == "low_rank"):
+        total = candidate.draw(job.rng, 2000).z.sum(axis=1)
+        assert total.var() / DIM == pytest.approx(50, rel=4.5 * np.sqrt(2 / 2000 + 2 / 6000))

@@ -77,10 +77,8 @@ class Chains:
                 starts = np.array([feasible_draw(job.density, job.rng, frame) for _ in _EACH])
             return Tuning(frame, starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)])
 
-        frames = (shape.gaussian for shape in found.partition.shapes)
-        return cls(
-            job, ChainState(found, found.partition, tuple(map(tuning, frames, found.starts)))
-        )
+        tunings = map(tuning, (shape.gaussian for shape in found.partition.shapes), found.starts)
+        return cls(job, ChainState(found, found.partition, tuple(tunings)))
 
     def state(self, *, is_spent: bool) -> ChainState:
         made = tuple(self.tunings), tuple(self.records), self.gradients
@@ -101,10 +99,8 @@ class Chains:
         usable = [r for r in self.records if widths[r.source] < widths[mode] + _MUCH_WIDER]
         usable.sort(key=lambda record: record.chain)
         z = [record.z[record.labels == mode] for record in usable]
-        log_p = [record.log_p[record.labels == mode] for record in usable]
-        return np.concatenate([np.empty((0, self.job.density.dim)), *z]), np.concatenate(
-            [[], *log_p]
-        )
+        log_p = np.concatenate([[], *(record.log_p[record.labels == mode] for record in usable)])
+        return np.concatenate([np.empty((0, self.job.density.dim)), *z]), log_p
 
     def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, bad: int) -> None:
         labels, z, _ = assignment = self.partition.assign(z)
