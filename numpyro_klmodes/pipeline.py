@@ -99,10 +99,9 @@ class Audit:
         posterior = pair.posterior
         if isinstance(self._given, Reference) and self._given._posterior is posterior:
             return self._given
-        # The pairing has a mixture's components in the guide's order.
-        values = (
-            self._quantities(posterior.values) if posterior.symmetry else pair.values["reference"]
-        )
+        values = pair.values["reference"]
+        if posterior.symmetry:  # the pairing has a mixture's components in the guide's order
+            values = self._quantities(posterior.values)
         return as_reference(posterior, self._quantities, values)
 
     def _origin(self, guide: FittedGuide) -> RepairInputs:

@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import numpyro_klmodes as klm
+from numpyro_klmodes.reference.problems import CUT_OFF, IMPROPER
 
 from .helpers import SEED
 
@@ -85,10 +86,10 @@ def test_api_page_is_current():
     )["page"]()
 
 
-def test_every_finding_is_in_the_manual():
+def test_the_manual_lists_exactly_the_findings():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("numpyro_klmodes/**/*.py"))
-    found = set(re.findall(r'(?:Finding\(\s*|code=)"(\w+)"|\("(too_\w+)"', source))
-    manual = (ROOT / "docs/report.md").read_text("utf-8")
-    assert {code for pair in found for code in pair if code and f"`{code}`" not in manual} == {
-        "problem"
-    }
+    found = re.findall(r'(?:Finding|Fault)\(\s*"(\w+)"|\("(too_\w+)"', source)
+    codes = {code for pair in found for code in pair} | {IMPROPER.code, CUT_OFF.code}
+    table = (ROOT / "docs/report.md").read_text("utf-8").split("## Findings")[1].split("\n## ")[0]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
+    assert set(listed) == codes - {"", "problem"}

@@ -15,18 +15,12 @@ from .pairing import Pairing
 from .rows import ROW_CHECKS
 from .support import OUTSIDE_SUPPORT, OVERFLOW
 
-# A later round costs model evaluations and can only turn a pass into a failure, so it runs only
+_JOINT = BETWEEN_MODES, MISSED_MASS, JOINT_SD_RATIO, JOINT_SHIFT
+
+# A later stage costs model evaluations and can only turn a pass into a failure, so it runs only
 # while nothing has failed. A check's measurement takes the place of an earlier one of its name.
 CHECKS: tuple[tuple[Check, ...], ...] = (
-    (
-        *ROW_CHECKS,
-        OUTSIDE_SUPPORT,
-        OVERFLOW,
-        BETWEEN_MODES,
-        MISSED_MASS,
-        JOINT_SD_RATIO,
-        JOINT_SHIFT,
-    ),
+    (*ROW_CHECKS, OUTSIDE_SUPPORT, OVERFLOW, *_JOINT),
     (EMPTY_SPACE,),
     (CLOSER_SD_RATIO, CLOSER_SHIFT, JOINT_SHAPE),
     (KL,),
@@ -35,8 +29,8 @@ CHECKS: tuple[tuple[Check, ...], ...] = (
 
 def judge(pair: Pairing) -> Judgement:
     found: dict[str, tuple[Check, Measurement]] = {}
-    for checks in CHECKS:
-        for check in checks:
+    for stage in CHECKS:
+        for check in stage:
             if (measurement := check.run(pair)) is not None:
                 found[check.name] = check, measurement
         judgement = Judgement(found.values())

@@ -1,6 +1,6 @@
 """What a check is, and how estimates with errors become a verdict."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -51,7 +51,7 @@ class Context(NamedTuple):
     judgement: "Judgement"
     remedy: str  # for the largest cause of the KL
     is_mean_field: bool = False
-    frozen_sites: frozenset[str] = frozenset()  # whose support an autoguide fixed at its first call
+    frozen_sites: Collection[str] = ()  # whose support an autoguide fixed at its first call
 
     @property
     def theirs(self) -> str:
@@ -86,9 +86,8 @@ class Measurement:
     @cached_property
     def passed(self) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            inside = (self.value - 2 * self.se >= self.low) & (
-                self.value + 2 * self.se <= self.high
-            )
+            least, most = self.value - 2 * self.se, self.value + 2 * self.se
+        inside = (least >= self.low) & (most <= self.high)
         return inside & ~np.asarray(self.excused | bool(self.doubted))
 
     @cached_property

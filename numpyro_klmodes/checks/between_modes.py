@@ -20,13 +20,10 @@ _STRADDLING_SHARE = 0.05  # of the guide in a valley, from which that is the cau
 def _measure(pair: Pairing) -> Measurement | None:
     if not (pair.parts and pair.modes_matter):
         return None
-    guide, reference, guide_mass = (
-        pair.parts[0].guide,
-        pair.parts[0].reference,
-        pair.modes.guide_mass,
-    )
+    guide, reference = pair.parts[0].guide, pair.parts[0].reference
+    guide_mass = pair.modes["guide_mass"].to_numpy()
     known = np.flatnonzero(reference.shares * len(reference.z) >= _MIN_DRAWS)
-    held = np.argsort(-guide_mass.to_numpy())[:_MAIN_MODES]
+    held = np.argsort(-guide_mass)[:_MAIN_MODES]
     main = {*known[:_MAIN_MODES], *(mode for mode in held if mode in known and guide_mass[mode])}
     if not (ends := list(itertools.combinations(sorted(map(int, main)), 2))):
         return None
@@ -46,9 +43,8 @@ def _axis(guide: Side, reference: Side, first: int, second: int) -> pd.DataFrame
 
     def between(side: Side) -> float:
         position, labels = side.z @ axis, side.design.labels
-        return np.mean(
-            ((labels == first) | (labels == second)) & (position > low) & (position < high)
-        )
+        near = (labels == first) | (labels == second)
+        return np.mean(near & (position > low) & (position < high))
 
     return along(axis[None], guide, reference).assign(valley=between(guide) - between(reference))
 
@@ -60,6 +56,7 @@ def straddles(judgement: Judgement) -> bool:
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     judgement, worst = context.judgement, found.worst()
+    explained = judgement.has_failed("missed_mass") or misshapen(judgement).any()
     if straddles(judgement):
         yield Fault(
             "straddles_modes",
@@ -68,9 +65,7 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
             "modes separately: klm.repair builds a mixture guide.",
             is_cause=True,
         )
-    elif found.failed.any() and not (
-        judgement.has_failed("missed_mass") or misshapen(judgement).any()
-    ):
+    elif found.failed.any() and not explained:
         what = f"On the axis between {worst.where}, the distribution function is off by"
         yield Fault("wrong_shape", f"{what} {worst.value:.2f}. {context.remedy}")
 

@@ -5,6 +5,7 @@ ratios would otherwise be biased.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ from .pairing import Pairing
 from .parts import FEW_DIMENSIONS, Part, along, largest_first
 from .rows import ratios_of
 
+_Ratios = tuple[pd.DataFrame, list[pd.Series]]  # the statistics and loadings of some directions
 _MODES, _AXES = 4, 96  # searched for steep directions, and the directions in all
 
 
@@ -35,13 +37,13 @@ def _suspects(pair: Pairing) -> np.ndarray:
     return np.concatenate(found)[:, pair.chosen]
 
 
-def _ratios(part: Part, directions: np.ndarray) -> pd.DataFrame:
+def _ratios(part: Part, directions: np.ndarray) -> _Ratios:
     loadings = part.loadings(directions)
     rows = along(directions, part.guide.halves()[1], part.reference.halves()[1])
-    return rows.assign(loadings=loadings).set_axis(list(map(part.describe, loadings)))
+    return rows.set_axis(list(map(part.describe, loadings))), loadings
 
 
-def _from_draws(pair: Pairing) -> list[pd.DataFrame]:
+def _from_draws(pair: Pairing) -> list[_Ratios]:
     def extremes(part: Part) -> np.ndarray:
         q, p = (side.halves()[0].z / part.unit for side in (part.guide, part.reference))
         found = extreme_directions(q, p, lambda: pair.once(_suspects) * part.unit)
@@ -50,11 +52,11 @@ def _from_draws(pair: Pairing) -> list[pd.DataFrame]:
     return [_ratios(part, extremes(part)) for part in pair.parts]
 
 
-def _measure(pair: Pairing, more: Sequence[pd.DataFrame] = ()) -> Measurement | None:
+def _measure(pair: Pairing, more: Sequence[_Ratios] = ()) -> Measurement | None:
     if not pair.parts:
         return None
-    rows, limits = pd.concat([*pair.once(_from_draws), *more]), pair.tolerances.joint_sd_ratio
-    return ratios_of(rows, limits, details=list(rows["loadings"]))
+    rows, loadings = zip(*pair.once(_from_draws), *more, strict=True)
+    return ratios_of(pd.concat(rows), pair.tolerances.joint_sd_ratio, details=[*chain(*loadings)])
 
 
 def _look_closer(pair: Pairing) -> Measurement | None:
@@ -65,10 +67,9 @@ def _look_closer(pair: Pairing) -> Measurement | None:
 
 
 def worst_direction(judgement: Judgement) -> pd.Series:
-    found = judgement.get(JOINT_SD_RATIO.name)
-    return (
-        largest_first(found.details[found.severity.argmax()]) if found else pd.Series(dtype=float)
-    )
+    if (found := judgement.get(JOINT_SD_RATIO.name)) is None:
+        return pd.Series(dtype=float)
+    return largest_first(found.details[found.severity.argmax()])
 
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:

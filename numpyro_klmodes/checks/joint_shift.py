@@ -93,9 +93,8 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     is_one_row = worst.value < 2 * np.abs(rows.value[rows.failed]).max(initial=0)
     if not (is_one_row or context.judgement.has_failed("missed_mass")):
         what = f"the mean is off by {with_error(worst.value, worst.se)} {context.sds}"
-        yield Fault(
-            "shifted_jointly", f"Along {worst.where}, {what}. {context.remedy}", worst.severity
-        )
+        message = f"Along {worst.where}, {what}. {context.remedy}"
+        yield Fault("shifted_jointly", message, worst.severity)
 
 
 JOINT_SHIFT = Check("joint_shift", "The mean shift along", _measure, _explain)

@@ -214,6 +214,5 @@ def compare_sites(
 def guide_columns_only(rows: pd.DataFrame, where: np.ndarray | bool = True) -> pd.DataFrame:
     """With NaN for all that rests on the reference."""
     own = ["guide_mean", "guide_sd", "heavy_tailed", "verdict", "confirmed"]
-    return rows.mask(
-        np.broadcast_to(np.reshape(where, (-1, 1)) & ~rows.columns.isin(own), rows.shape)
-    )
+    blank = np.reshape(where, (-1, 1)) & ~rows.columns.isin(own)
+    return rows.mask(np.broadcast_to(blank, rows.shape))

@@ -68,9 +68,8 @@ class Mismatch:
 
         theirs = whitened(lambda z: self._density.with_gradients(z)[1])
         ours, steps = whitened(self._score), effort.CURVATURE_STEPS(self._density)
-        start = self._principal[:_BLOCK].T + rng.normal(
-            0, 0.1 / frame.dim**0.5, (frame.dim, _BLOCK)
-        )
+        jitter = rng.normal(0, 0.1 / frame.dim**0.5, (frame.dim, _BLOCK))
+        start = self._principal[:_BLOCK].T + jitter
         for largest in (True, False):
             # It need not converge, and a guide that is not log-concave may stop it.
             with warnings.catch_warnings(action="ignore"), suppress(ValueError):

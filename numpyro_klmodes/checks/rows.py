@@ -1,7 +1,6 @@
 """The three checks on every row: its sd, its mean and its distribution function."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,16 +29,23 @@ def ratios_of(rows: pd.DataFrame, limits: tuple[float, float], **options: Any) -
     return Measurement.of(value, se, rows.index, high, low=low, is_ratio=True, **options)
 
 
+def _flags(pair: Pairing | Rows) -> dict[str, Any]:
+    return {"doubted": pair.doubted, "excused": pair.excused}
+
+
 def _sd_ratio(pair: Pairing | Rows) -> Measurement:
-    return ratios_of(
-        pair.rows, pair.tolerances.sd_ratio, doubted=pair.doubted, excused=pair.excused
-    )
+    return ratios_of(pair.rows, pair.tolerances.sd_ratio, **_flags(pair))
 
 
-def _bounded(pair: Pairing | Rows, name: str, *, signed: bool) -> Measurement:
-    rows, limit = as_judged(pair.rows), getattr(pair.tolerances, name)
-    low, flags = -limit if signed else -np.inf, {"doubted": pair.doubted, "excused": pair.excused}
-    return Measurement.of(rows[name], rows[f"{name}_se"], rows.index, limit, low=low, **flags)
+def _mean_shift(pair: Pairing | Rows) -> Measurement:
+    rows, limit = as_judged(pair.rows), pair.tolerances.mean_shift
+    shift = rows["mean_shift"], rows["mean_shift_se"]
+    return Measurement.of(*shift, rows.index, limit, low=-limit, **_flags(pair))
+
+
+def _kolmogorov(pair: Pairing | Rows) -> Measurement:
+    distance = pair.rows["kolmogorov"], pair.rows["kolmogorov_se"]
+    return Measurement.of(*distance, pair.rows.index, pair.tolerances.kolmogorov, **_flags(pair))
 
 
 def _worst(found: Measurement, among: np.ndarray, context: Context) -> tuple[Entry, pd.Series, str]:
@@ -53,11 +59,9 @@ def _explain_sd(found: Measurement, context: Context) -> Iterator[Fault]:
         if (among := found.failed & side).any():
             worst, row, more = _worst(found, among, context)
             measure = "95% width" if row["heavy_tailed"] else "sd"
-            what = (
-                f"The {measure} of {worst.where} is {worst.value:.3g} times {context.theirs}{more}"
-            )
+            what = f"The {measure} of {worst.where} is {worst.value:.3g} times {context.theirs}"
             why = "" if row["heavy_tailed"] or worst.value > 1 else _why_narrow(row, context)
-            yield Fault(code, f"{what}{why}. {context.remedy}", worst.severity)
+            yield Fault(code, f"{what}{more}{why}. {context.remedy}", worst.severity)
 
 
 def _why_narrow(row: pd.Series, context: Context) -> str:
@@ -99,8 +103,6 @@ def _explain_shape(found: Measurement, context: Context) -> Iterator[Fault]:
         )
 
 
-_mean_shift = partial(_bounded, name="mean_shift", signed=True)
-_kolmogorov = partial(_bounded, name="kolmogorov", signed=False)
 ROW_CHECKS = (
     Check("sd_ratio", "The sd ratio of", _sd_ratio, _explain_sd),
     Check("mean_shift", "The mean shift of", _mean_shift, _explain_shift),

@@ -105,11 +105,10 @@ def cost_of(jaxpr: Any) -> Cost:
 
 def _adds_two_components(equation: Any) -> bool:
     """A `logaddexp` of two arrays; that of a softplus has a scalar."""
-    inner = equation.params.get("call_jaxpr")
-    is_sum = (
-        inner is not None and getattr(inner, "jaxpr", inner).debug_info.func_name == "logaddexp"
-    )
-    return is_sum and all(var.aval.shape for var in equation.invars)
+    if (inner := equation.params.get("call_jaxpr")) is None:
+        return False
+    name = getattr(inner, "jaxpr", inner).debug_info.func_name
+    return name == "logaddexp" and all(var.aval.shape for var in equation.invars)
 
 
 def component_counts(jaxpr: Any) -> set[int]:

@@ -23,31 +23,23 @@ _MOSTLY = 0.5  # of a row's variance, lost between modes
 
 
 def findings_of(
-    guide: FittedGuide,
-    pair: Pairing,
-    judgement: Judgement,
-    split: KLSplit,
-    set_up_fault: Finding | None,
+    guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, slip: Finding | None
 ) -> Iterator[Finding]:
-    """`set_up_fault` is a slip in how the guide was set up or fitted, which explains the rest."""
+    """`slip` is a fault in how the guide was set up or fitted, which explains the rest."""
     kl, dim = split.kl, pair.posterior.density.dim
     unconverged = guide.divergence == "reverse" and _is_unconverged(kl, dim)
-    remedy = (
-        f"Mend {set_up_fault.code} first." if set_up_fault else _remedy(guide, pair, judgement, kl)
-    )
-    frozen = frozenset(
-        name for part in parts_of(guide.sampler.flat.guide) for name in sites_of(part)
-    )
+    remedy = f"Mend {slip.code} first." if slip else _remedy(guide, pair, judgement, kl)
+    frozen = {name for part in parts_of(guide.sampler.flat.guide) for name in sites_of(part)}
     faults = list(checks.faults(Context(pair, judgement, remedy, split.is_mean_field, frozen)))
-    yield from filter(None, [set_up_fault])
+    yield from filter(None, [slip])
     yield from (Finding(fault.code, fault.message) for fault in faults if fault.is_cause)
-    if unconverged and not (judgement.verdict or set_up_fault):
+    if unconverged and not (judgement.verdict or slip):
         what = f"SVI stopped {kl.optimization:,.2f} nats of ELBO short of this guide's own optimum"
         yield Finding("not_converged", f"{what}. {REMEDIES['optimization']}")
     faults.sort(key=lambda fault: -fault.severity)
     yield from (Finding(fault.code, fault.message) for fault in faults if not fault.is_cause)
     yield from _doubts(pair, judgement)
-    yield from () if set_up_fault else order_note(guide.sampler)
+    yield from () if slip else order_note(guide.sampler)
     yield from _notes(pair)
 
 

@@ -65,12 +65,10 @@ def mixture_of(posterior: Posterior, count: int, *, correlated: bool = True) -> 
     """`count` Gaussians fitted to the draws: one for each mode, and the rest by mass."""
     shares = posterior.masses.shares
     if count < len(shares):
-        return fit_mixture(posterior.z, count, correlated=correlated)
+        return fit_mixture(posterior.z, count, correlated)
     counts = 1 + np.diff(np.round((count - len(shares)) * np.cumsum(shares)), prepend=0).astype(int)
     parts = []
     for (shape, _, z, _), size in zip(posterior.modes, counts, strict=True):
         too_few = size == 1 and len(z) < 20 * posterior.density.dim
-        parts.append(
-            single(shape.gaussian) if too_few else fit_mixture(z, size, correlated=correlated)
-        )
+        parts.append(single(shape.gaussian) if too_few else fit_mixture(z, size, correlated))
     return Mixture.joined(shares, parts)

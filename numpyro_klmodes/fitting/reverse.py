@@ -31,7 +31,7 @@ _GAUSSIAN_STARTS, _OTHER_STARTS = 32, 8  # the others must each run SVI to the e
 _SUMMARY_DRAWS = 2000  # by which two fits are compared
 _COSTLY = 2e6  # work times dimensions
 _ALIKE = 0.6  # sds between the quantiles of two runs that SVI's noise can explain
-_FAR_WORSE = 30.0  # nats
+_FAR_WORSE = 30.0  # nats under the best optimum, at which a costly model's gets fewer rounds
 
 
 def fit_by_svi(
@@ -51,9 +51,8 @@ def fit_by_svi(
     chosen = any(getattr(part, "init_loc_fn", None) is not init_to_uniform for part in parts)
     params = fitter.params_at(z, last_is_own=init is None and (count > 1 or chosen))
     if layout:
-        solutions = _by_gaussian_optimiser(
-            job, layout, runner, _some_wide(layout, params, z), symmetry
-        )
+        params = _some_wide(layout, params, z)
+        solutions = _by_gaussian_optimiser(job, layout, runner, params, symmetry)
     else:
         solutions = _by_svi_alone(fitter, runner, params, symmetry, loss is None)
     return solutions if loss else sorted(solutions, key=lambda solution: -solution.elbo.value)
@@ -89,7 +88,7 @@ def _by_gaussian_optimiser(
     density, count = job.density, len(jax.tree.leaves(params)[0])
     runs = runner.run(params, effort.BASIN_STEPS(density, count), (0.05,), patience=1)
     ends = {i: layout.read(runs.params_of(i)) for i in np.argsort(runs.final_losses())}
-    basins = distinct_optima(job, ends, layout.rank, symmetry)
+    basins = _distinct_optima(job, ends, layout.rank, symmetry)
     batches = noise_batches(density, job.rng)
 
     def solution(basin: Basin) -> Solution:
@@ -163,7 +162,7 @@ class Basin:
     starts: list[int] = field(default_factory=list)
 
 
-def distinct_optima(
+def _distinct_optima(
     job: Job, starts: dict[int, Gaussian], rank: int | None, symmetry: Symmetry | None
 ) -> list[Basin]:
     """Converge every start on a cheap objective, and only each new end point precisely."""
@@ -175,10 +174,8 @@ def distinct_optima(
 
     def basin_of(gaussian: Gaussian, *, fold: bool) -> Basin | None:
         for basin in basins:
-            known, same = (
-                basin.fit.gaussian,
-                partial(same_optimum, metric=basin.fit.frame, slack=slack),
-            )
+            known = basin.fit.gaussian
+            same = partial(same_optimum, metric=basin.fit.frame, slack=slack)
             if any(same(gaussian, other) for other in (*basin.landmarks, known)):
                 return basin
             if fold and symmetry:
@@ -203,7 +200,7 @@ def distinct_optima(
             stop=lambda gaussian: basin_of(gaussian, fold=False) is not None,
         )
 
-    def settle(start: Gaussian) -> Basin:
+    def basin_for(start: Gaussian) -> Basin:
         if not basins:
             return Basin(converge(density, rng, start, rank), [])
         best = max(basins, key=lambda basin: basin.fit.elbo).fit
@@ -219,7 +216,7 @@ def distinct_optima(
 
     with job.progress("Converging", "starts", len(starts)) as bar:
         for index, start in starts.items():
-            basin = settle(start)
+            basin = basin_for(start)
             if not basin.starts:
                 basins.append(basin)
             basin.starts.append(index)

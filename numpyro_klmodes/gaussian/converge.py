@@ -130,6 +130,6 @@ def converge_at_rank(
 ) -> Gaussian:
     """The best Gaussian of a lower rank, near the `optimum` among correlated ones."""
     nearest = nearest_low_rank(optimum, rank)
-    return (
-        nearest if isinstance(nearest, LowRank) else converge(target, rng, nearest, rank).gaussian
-    )
+    if isinstance(nearest, LowRank):  # too large to climb at a given rank
+        return nearest
+    return converge(target, rng, nearest, rank).gaussian

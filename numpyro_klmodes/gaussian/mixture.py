@@ -43,7 +43,7 @@ def single(gaussian: Gaussian) -> Mixture:
     return Mixture(np.ones(1), (gaussian,))
 
 
-def fit_mixture(z: np.ndarray, count: int, *, correlated: bool = True) -> Mixture:
+def fit_mixture(z: np.ndarray, count: int, correlated: bool = True) -> Mixture:
     """Expectation-maximisation, from slices across the direction in which the draws are skewed."""
     frame = moments_of(z, correlated=correlated)
     if count == 1:

@@ -85,19 +85,10 @@ class GuideSampler:
         if gaussian := self.as_gaussian(params, draws):
             return gaussian.score
         if not self.flat.no_density and (program := self._score_program):
-            given, some = (
-                self.flat.traced_params(params),
-                np.isfinite(draws.z[:_SPOT_CHECK]).all(axis=1),
-            )
+            given, spot = self.flat.traced_params(params), draws.z[:_SPOT_CHECK]
+            error = np.abs(program(spot, given)[0] - draws.log_q[:_SPOT_CHECK])
             # The density may not follow from the latents alone, as with a deterministic map.
-            if (
-                np.median(
-                    np.abs(program(draws.z[:_SPOT_CHECK], given)[0] - draws.log_q[:_SPOT_CHECK])[
-                        some
-                    ]
-                )
-                < 0.01
-            ):
+            if np.median(error[np.isfinite(spot).all(axis=1)]) < 0.01:
                 return lambda z: program(z, given)[1]
         dim = self.density.dim
         if (count := min(20 * dim + 1000, _MOMENT_ELEMENTS // dim)) < 3 * dim:
@@ -130,9 +121,8 @@ class GuideSampler:
         windows = self.density.model.windows
         probe.loc[list(windows.coordinates)] = windows.centres
         params = self.layout.write(probe)
-        return (
-            self.layout if self.as_gaussian(params, self.draw(rng, params, _SPOT_CHECK)) else None
-        )
+        draws = self.draw(rng, params, _SPOT_CHECK)
+        return self.layout if self.as_gaussian(params, draws) else None
 
     def as_gaussian(self, params: Mapping, draws: GuideDraws) -> Gaussian | None:
         """The guide as a Gaussian in the model's coordinates, if its own density agrees.

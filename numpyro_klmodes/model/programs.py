@@ -52,12 +52,9 @@ class Program:
         self, function: WideFunction, compiler: Compiler, devices: list, effort: int = 1
     ) -> None:
         mesh = Mesh(np.array(devices), ("rows",))
-        whole, split = (
-            NamedSharding(mesh, PartitionSpec()),
-            NamedSharding(mesh, PartitionSpec("rows")),
-        )
+        whole = NamedSharding(mesh, PartitionSpec())
         shardings = [whole] * (1 + len(function.arguments))
-        shardings[1] = split if len(devices) > 1 else whole
+        shardings[1] = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else whole
         with jax.enable_x64():
             jitted = jax.jit(function, in_shardings=tuple(shardings))
             lowered = jitted.lower(function.const_types, *function.arguments)

@@ -150,9 +150,8 @@ class Reweighting:
         columns = quantity.reshape(len(quantity), -1)
         starts = range(0, columns.shape[1], BLOCK_ROWS)
         with np.errstate(all="ignore"):
-            return np.concatenate(
-                [[], *(self._gaps(columns[:, i : i + BLOCK_ROWS]) for i in starts)]
-            )
+            gaps = [self._gaps(columns[:, start : start + BLOCK_ROWS]) for start in starts]
+        return np.concatenate([[], *gaps])
 
     def _gaps(self, columns: np.ndarray) -> np.ndarray:
         centred = columns - self.expected @ columns

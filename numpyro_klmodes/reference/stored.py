@@ -26,15 +26,12 @@ def density_for(model: FlatModel, reference: Any) -> Density:
 
 class Stored(ReferenceMethod):
     def __init__(self, reference: Reference, density: Density) -> None:
-        self.coords, self.dims, self._stored = (
-            reference.coords,
-            reference.dims,
-            reference._posterior,
-        )
+        self.coords, self.dims = reference.coords, reference.dims
+        self._stored: Posterior = reference._posterior
         self._is_current = _has_same_density(self._stored, density)
 
     def estimate(self, job: Job, request: Request) -> Posterior:
-        stored: Posterior = self._stored
+        stored = self._stored
         if stored.density is not job.density:
             stored = replace(stored, density=job.density)
         wanted = np.arange(job.density.dim) if request.wanted is None else request.wanted

@@ -41,10 +41,8 @@ class Gaussians(NamedTuple):
 
     def draw(self, rng: np.random.Generator, count: int) -> GuideDraws:
         density, z = self.task.job.density, self.mixture.sample(rng, count)
-        log_q, inside = (
-            self.mixture.log_density(z),
-            np.ones((count, len(density.model.latents)), bool),
-        )
+        inside = np.ones((count, len(density.model.latents)), bool)
+        log_q = self.mixture.log_density(z)
         return GuideDraws(density.constrain(z), z, log_q, inside, lambda: self.mixture.score)
 
     def as_guide(self) -> FittedGuide:
