@@ -215,4 +215,4 @@ def guide_columns_only(rows: pd.DataFrame, where: np.ndarray | bool = True) -> p
     """With NaN for all that rests on the reference."""
     own = ["guide_mean", "guide_sd", "heavy_tailed", "verdict", "confirmed"]
     blank = np.reshape(where, (-1, 1)) & ~rows.columns.isin(own)
-    return rows.mask(np.broadcast_to(blank, rows.shape))
+    return rows.mask(np.broadcast_to(blank, rows.shape)) if blank.any() else rows

@@ -25,10 +25,10 @@ _BY_QUANTILES = {
 
 def as_judged(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows with quantiles in place of moments, where the tails are too heavy for those."""
-    heavy, pairs = rows["heavy_tailed"], _BY_QUANTILES.items()
-    return rows.assign(
-        **{name: rows[name].mask(heavy, rows[by]) for name, by in pairs if by in rows}
-    )
+    if not (heavy := rows["heavy_tailed"]).any():
+        return rows
+    pairs = ((name, by) for name, by in _BY_QUANTILES.items() if by in rows)
+    return rows.assign(**{name: rows[name].mask(heavy, rows[by]) for name, by in pairs})
 
 
 @dataclass(frozen=True)
