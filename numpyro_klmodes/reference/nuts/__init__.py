@@ -30,6 +30,7 @@ _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on m
 _DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
+_TIMINGS = 20  # of a gradient, since compilation in the background slows most of them
 _NO_ROOM = 1.02  # the budget over what is spent, at which another round would add nothing
 
 
@@ -75,18 +76,17 @@ def start(job: Job, request: Request) -> tuple[Chains, Budget]:
 
 
 def _warn_if_long(density: Density, budget: Budget) -> None:
-    timings = []
-    for _ in range(3):  # the first waits for compilation
+    gradients, fastest = _DRAWS_PER_ESS * budget.ess * max(7, 4 * density.dim**0.25), np.inf
+    for _ in range(_TIMINGS):
         start = time.perf_counter()
         density.at(density.model.example)
-        timings.append(time.perf_counter() - start)
-    gradients = _DRAWS_PER_ESS * budget.ess * max(7, 4 * density.dim**0.25)
-    if (seconds := gradients * min(timings)) > _LONG_RUN:
-        warnings.warn(
-            f"The NUTS reference will take roughly {seconds / 60:,.0f} minutes or more, at "
-            f"{1000 * min(timings):.0f} ms a gradient. reference='local' needs no MCMC.",
-            stacklevel=2,
-        )
+        if gradients * (fastest := min(fastest, time.perf_counter() - start)) <= _LONG_RUN:
+            return
+    warnings.warn(
+        f"The NUTS reference will take roughly {gradients * fastest / 60:,.0f} minutes or more, at "
+        f"{1000 * fastest:.0f} ms a gradient. reference='local' needs no MCMC.",
+        stacklevel=2,
+    )
 
 
 def tune_and_sample(chains: Chains, budget: Budget) -> Posterior:
