@@ -12,7 +12,7 @@ _MAX_ASYMMETRY = 1e-5  # as a correlation, with room for a matrix that was built
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
 
 
 def as_finite(name: str, value: ArrayLike) -> np.ndarray:

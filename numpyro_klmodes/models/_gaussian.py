@@ -158,9 +158,9 @@ def random_gaussian_mixture(
     prior_scale
         Standard deviation of the Normal prior on ``x``.
     """
-    check_count("`seed`", seed, 0)
-    check_count("`dim`", dim)
-    check_count("`num_components`", num_components)
+    check_count("seed", seed, 0)
+    check_count("dim", dim)
+    check_count("num_components", num_components)
     rng, count = np.random.default_rng(seed), num_components
     min_mass = as_number("min_mass", min_mass, 0, 1 / count)
     spread = as_number("spread", spread, 0)

@@ -175,7 +175,7 @@ def gaussian_shells(dim: int = 2) -> GaussianShells:
     The shells have radius 2 and width 0.1, and are centred at ±3.5 on the first axis. Each is one
     mode, although it has no density at its own mean. The site ``x`` has length `dim`, at least 2.
     """
-    check_count("`dim`", dim, 2)
+    check_count("dim", dim, 2)
     return GaussianShells(int(dim))
 
 
