@@ -254,7 +254,7 @@ def test_panels_draw_on_the_axes_given(comparison, report):
 def test_bad_arguments_are_named_and_leave_no_figure(comparison, report):
     for error, message, call in [
         (ValueError, "'nope', which is no site", lambda: report.plot(var_names="nope")),
-        (ValueError, "max_rows must be", lambda: plots.sd_ratios(report, max_rows=0)),
+        (ValueError, "`max_rows` must be", lambda: plots.sd_ratios(report, max_rows=0)),
         (ValueError, "needs two rows", lambda: plots.pair(report, "b[0]")),
         (TypeError, "takes a Report", lambda: plots.kl_causes(comparison.fits[GUIDE])),
         (TypeError, "has no guide", lambda: plots.sd_ratios(report.reference)),
