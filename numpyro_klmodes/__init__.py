@@ -5,6 +5,7 @@ from types import ModuleType
 
 from . import models
 from .api import audit, compare, fit, nuts_reference, repair
+from .guides.hierarchical import AutoHierarchical
 from .guides.mixture import AutoGaussianMixture
 from .results.comparison import Comparison
 from .results.fit import Fit
@@ -17,6 +18,7 @@ __version__ = "0.3.1"
 __all__ = [
     "KL",
     "AutoGaussianMixture",
+    "AutoHierarchical",
     "Comparison",
     "Finding",
     "Fit",

@@ -6,6 +6,7 @@ from typing import Any
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 from .arguments import check_count
+from .checks.base import REMEDIES_AFTER_REPAIR
 from .effort import MAX_DRAWS, MAX_STARTS, TARGET_ESS, Budget
 from .explain.report import as_reference
 from .fitting.entries import as_comparison, fitted, named_entries, with_shared_params
@@ -123,18 +124,24 @@ def compare(
 
 
 @one_at_a_time
-def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
+def repair(rng_key: Any, report: Report, *, keep_family: bool = False, progress_bar: bool = True) -> Fit:
     """Find the simplest guide that passes the audit, reusing the report's reference.
 
-    It tries the same family converged, a low-rank and a full Gaussian, and then mixtures. It goes
-    on while the verdict is not "trustworthy", or while KL is over 0.05 and still falling. An
-    amortised guide is first trained further as it is; a finding says so if its encoder is given up.
+    It tries the same family converged, a low-rank and a full Gaussian, `AutoHierarchical`, and then
+    maps and mixtures fitted to the reference's draws. It goes on while the verdict is not
+    "trustworthy", or while KL is over 0.05 and still falling. An amortised guide is first trained
+    further as it is; a finding says so if its encoder is given up.
+
+    Parameters
+    ----------
+    keep_family
+        Whether only to train your own guide further, on the ELBO.
 
     Returns
     -------
     Fit
         Its `.report` is the audit of the new guide against fresh reference draws, under the
-        options of the first. If nothing passes, it is the best guide tried, and says so.
+        options of the first. If nothing passes, it is the closest guide, and says how close.
     """
     rng = generator_from(rng_key)
     if not isinstance(report, Report):
@@ -151,7 +158,8 @@ def repair(rng_key: Any, report: Report, *, progress_bar: bool = True) -> Fit:
             "Audit the guide again."
         )
     job = Job(posterior.density, rng, progress_bar=progress_bar)
-    return find_repair(Audit(job, report.reference, origin.question), posterior, origin)
+    steps = Audit(job, report.reference, origin.question, REMEDIES_AFTER_REPAIR)
+    return find_repair(steps, posterior, origin, keep_family)
 
 
 @one_at_a_time

@@ -83,9 +83,30 @@ END_DRAWS = Allowance(_FREE, 8, 8000, 2**22)  # for the mode masses of a converg
 BATCH_DRAWS = Allowance(1e7, 32, 1024, 2**20)  # in each batch behind a reported ELBO
 BATCHES = Allowance(2e10, 3, 12)  # whose spread is its error
 
+# Transports
+import os, time
+DEBUG, T0 = os.environ.get('KD'), time.perf_counter()
+MAX_SHARED = 24  # coordinates on which pseudo-observations depend
+MAX_JOINT_BLOCK = 64  # entries of a site, as each gradient then takes a Cholesky factor
+MAX_CANDIDATE_DRIVERS, MAX_DRIVERS, MAX_LAYERS, MAX_MARGINS = 64, 6, 3, 256
+MAX_SLID = 12  # coordinates whose far tails are probed
+FIRST_DRAWS = 200  # from the search's Gaussian, to which the first centring is fitted
+TRANSPORT_DRAWS = Allowance(2e9, 400, 8000, 2**21)  # to which a later one is
+DRIVER_DRAWS = Allowance(2e8, 400, 2000, 2**21)  # in which a finding looks for them
+SCOUTING_DRAWS = 6  # for each dimension
+SCOUTED_STOPS = 24  # around the walks
+PEAK_STOPS, RETURNING_STOPS = 30, 8  # on the way to their start; and back there from a climb
+SCOUTED_CLIMBS = 3  # in a round, as each then takes those
+WALK_STOPS = 10  # in each direction along a driver, which reach 50 sds
+CORRECTIONS = 3  # of the other drivers, at one stop
+PEAK_EVALUATIONS = 20  # of the gradient, for each of those
+REBUILDS = 3  # of a mode's transport
+
 # NUTS
 GRADIENTS = Allowance(1e11, 600_000, 4_000_000)  # of one reference
 GRADIENTS_PER_CALL = Allowance(3e8, 8, 100_000)  # short enough for Ctrl-C to get through
+LEAPFROG_WORK = 8000  # besides the gradient
+FRUGAL_WORK = 6e9  # from which an audit stops short of the target ESS until it needs it
 KEPT_DRAWS = 10**8  # times dimensions
 BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)  # from the proposal, for a mass
 
@@ -116,6 +137,19 @@ FORWARD_ESS = Allowance(6e8, TARGET_ESS, 60_000)  # a forward fit is as good as 
 PROPAGATION_DRAWS = Allowance(3e8, 4096, 16_384)  # for the tilted moments
 
 
+DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
+
+
+def rebuild_work(density: Costed) -> float:
+    """That of the sampling which a new transport, with its kernel and its pilot, must save."""
+    return 6e9 + 200_000 * density.work
+
+
+def gradients_per_ess(dim: int) -> float:
+    """Of NUTS on a standard normal."""
+    return DRAWS_PER_ESS * max(7, 4 * dim**0.25)
+
+
 @dataclass(frozen=True)
 class Budget:
     """What a reference should reach, and may spend on it."""
@@ -123,12 +157,16 @@ class Budget:
     ess: float = TARGET_ESS
     draws: int = MAX_DRAWS
     gradients: int = 0  # or, if none are given, as many as the model's cost allows
-    cautious_ess: float = 0  # the target once a sampler has met signs of a funnel
+    is_frugal: bool = False  # so that it settles for a reliable ESS, where the target is costly
 
     @classmethod
     def for_audit(cls, dim: int) -> "Budget":
-        """A large model starts with fewer draws; the audit asks for more if it is undecided."""
-        return cls(RELIABLE_ESS, cautious_ess=TARGET_ESS) if dim > MANY_LATENTS else cls()
+        """A large or hard model starts with fewer draws; the audit asks for more if undecided."""
+        return cls(RELIABLE_ESS if dim > MANY_LATENTS else TARGET_ESS, is_frugal=True)
+
+    def at_a_cost_of(self, work_per_ess: float) -> "Budget":
+        is_costly = self.is_frugal and work_per_ess * self.ess > FRUGAL_WORK
+        return replace(self, ess=min(self.ess, RELIABLE_ESS)) if is_costly else self
 
     def on(self, density: Costed) -> "Budget":
         draws = min(self.draws, KEPT_DRAWS // density.dim)

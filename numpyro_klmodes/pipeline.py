@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import checks
-from .checks.base import Judgement
+from .checks.base import REMEDIES, Judgement
 from .checks.pairing import Pairing
 from .effort import AUDIT_ROUNDS, Budget
 from .explain.report import as_reference, as_report
-from .guides.fitted import FittedGuide
+from .guides.fitted import FittedGuide, OwnGuide
 from .guides.layouts import GaussianLayout
 from .guides.sampler import GuideDraws
 from .model.job import Job
@@ -37,13 +37,14 @@ class RepairInputs(NamedTuple):
 
     question: Question
     layout: GaussianLayout | None  # of a Gaussian autoguide
-    amortised: tuple[Any, Mapping] | None  # a guide that serves new data too, with its params
+    own: OwnGuide
 
 
 class Audit:
     """Checks its arguments and starts compiling when made, before any slow work."""
 
-    def __init__(self, job: Job, reference: Any, question: Question) -> None:
+    def __init__(self, job: Job, reference: Any, question: Question, remedies: Mapping[str, str] = REMEDIES) -> None:
+        self._remedies = remedies
         self.job, self._question, self._given = job, question, reference
         self._tolerances = Tolerances.of(question.tolerances)
         self._method = method = method_for(reference, job.density)
@@ -72,7 +73,7 @@ class Audit:
         ]
         reference = self._reference(results[-1][0])
         return [
-            as_report(self.job, guide, *result, reference, self._origin(guide))
+            as_report(self.job, guide, *result, reference, self._origin(guide), self._remedies)
             for guide, result in zip(guides, results, strict=True)
         ]
 
@@ -105,4 +106,4 @@ class Audit:
         return as_reference(posterior, self._quantities, values)
 
     def _origin(self, guide: FittedGuide) -> RepairInputs:
-        return RepairInputs(self._question, guide.sampler.layout, guide.if_amortised())
+        return RepairInputs(self._question, guide.sampler.layout, guide.kept())

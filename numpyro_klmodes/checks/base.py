@@ -1,6 +1,6 @@
 """What a check is, and how estimates with errors become a verdict."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -13,11 +13,18 @@ from ..results.verdicts import Verdict
 from .pairing import Pairing
 
 _FALSE_ALARM_RATE = 0.002  # over all the estimates in one report
-REMEDIES = {  # for each cause of the KL
+_NO_REPAIR = "Use the draws in report.reference instead, or reparameterise the model."
+REMEDIES = {  # for each cause of the KL, and for what is none of them
     "optimization": "Train longer, or refit with klm.fit, which runs to convergence.",
     "factorization": "Use a guide with correlations, such as {correlated_family}.",
     "modes": "Cover every mode with a mixture guide: klm.repair builds one.",
-    "shape": "The posterior is not Gaussian: reparameterise it, or let klm.repair fit a mixture.",
+    "shape": "The posterior is not Gaussian: klm.repair fits a guide to its shape.",
+    "hierarchy": "Use klm.AutoHierarchical, or let klm.repair fit a guide to the posterior's shape.",
+    "bounds": "The guides of klm.repair recompute it for every draw.",
+    "unknown": "klm.repair looks for the simplest guide that passes.",
+}
+REMEDIES_AFTER_REPAIR = {
+    cause: _NO_REPAIR if "klm.repair" in remedy else remedy for cause, remedy in REMEDIES.items()
 }
 
 
@@ -50,6 +57,7 @@ class Context(NamedTuple):
     pair: Pairing
     judgement: "Judgement"
     remedy: str  # for the largest cause of the KL
+    remedies: Mapping[str, str] = REMEDIES
     is_mean_field: bool = False
     frozen_sites: Collection[str] = ()  # whose support an autoguide fixed at its first call
 

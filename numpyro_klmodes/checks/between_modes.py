@@ -61,8 +61,8 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
         yield Fault(
             "straddles_modes",
             f"{found.details.max():.0%} of the guide lies in the valley between "
-            f"{found.where[found.details.argmax()]}, where the posterior does not. Cover the "
-            "modes separately: klm.repair builds a mixture guide.",
+            f"{found.where[found.details.argmax()]}, where the posterior does not. "
+            + context.remedies["modes"],
             is_cause=True,
         )
     elif found.failed.any() and not explained:

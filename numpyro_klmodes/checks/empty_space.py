@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import effort
 from ..gaussian.moments import match_moments
-from .base import REMEDIES, Check, Context, Fault, Measurement
+from .base import Check, Context, Fault, Measurement
 from .pairing import Pairing
 
 _DEPTH, _TAIL = 2.0, 0.005  # nats below the density that all but this share exceed
@@ -39,7 +39,7 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     yield Fault(
         "wrong_shape",
         f"Every marginal fits, but {found.value[0]:.0%} of the guide lies where the posterior is "
-        f"empty, as inside a ring. {REMEDIES['shape']}",
+        f"empty, as inside a ring. {context.remedies['shape']}",
     )
 
 

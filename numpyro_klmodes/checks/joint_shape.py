@@ -16,7 +16,7 @@ from ..gaussian.contrasts import normalised
 from ..gaussian.moments import tamed, whitener
 from ..montecarlo import Estimate
 from ..results.verdicts import with_error
-from .base import REMEDIES, Check, Context, Fault, Measurement
+from .base import Check, Context, Fault, Measurement
 from .kl import suspect_parts
 from .mismatch import MAX_AXES
 from .pairing import Pairing
@@ -130,7 +130,7 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     yield Fault(
         "wrong_shape",
         f"Every marginal fits, but the joint shape of {where} does not: the total variation "
-        f"distance is at least {with_error(distance, se)}. {REMEDIES['shape']}",
+        f"distance is at least {with_error(distance, se)}. {context.remedies['shape']}",
         severity,
     )
 

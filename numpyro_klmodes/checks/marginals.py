@@ -12,6 +12,7 @@ from ..results.labels import Labels
 
 _HEAVY_KHAT, _BORDERLINE_KHAT = 0.25, 0.15  # from 0.25 on, a variance has no finite error
 _WIDTH_IN_SDS = 3.92  # of a Gaussian's central 95% interval
+_TRIMMED = 0.1  # from each end
 PRIVATE_COLUMNS = ["log_sd_ratio_se", "log_width_ratio_se", "mode_contrast"]
 _GRID = 400  # quantiles of each set at which the distribution functions are compared
 _HEAVY_KURTOSIS = 5  # under which a tail is not worth fitting
@@ -53,6 +54,15 @@ class _Summary:
         error = np.zeros(len(wanted))
         error[wanted] = self.design.error_of_mean(below.astype(float))[0]
         return (self.quantile(level + 2 * error) - self.quantile(level - 2 * error)) / 4
+
+    def trimmed_mean(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With its error where that is `wanted`. Unlike a median, it cannot jump between modes."""
+        cut, error = int(_TRIMMED * self.count), np.zeros(len(wanted))
+        low, high = (self.quantile(level) - self.mean for level in (_TRIMMED, 1 - _TRIMMED))
+        if wanted.any():
+            clipped = self.rows[wanted].clip(low[wanted, None], high[wanted, None])
+            error[wanted] = self.design.error_of_mean(clipped)[0] / (1 - 2 * _TRIMMED)
+        return self.sorted[:, cut : self.count - cut].mean(axis=1), error
 
     def is_rare_event(self) -> np.ndarray:
         events = self.ess * np.mean(self.sorted != self.median[:, None], axis=1)
@@ -111,6 +121,9 @@ def compare_rows(
         width_ratio = (q.high - q.low) / width
         median_shift = (q.median - p.median) / width * _WIDTH_IN_SDS
         width_se, median_se = _quantile_errors(q, p, heavy) if heavy.any() else (0.0, 0.0)
+        (ours, our_se), (theirs, their_se) = q.trimmed_mean(heavy), p.trimmed_mean(heavy)
+        trimmed_shift = (ours - theirs) / width * _WIDTH_IN_SDS
+        trimmed_se = np.hypot(np.hypot(our_se, their_se) / width * _WIDTH_IN_SDS, trimmed_shift * width_se)
         table = pd.DataFrame(
             {
                 "guide_mean": q.mean,
@@ -130,6 +143,8 @@ def compare_rows(
                 "width_ratio_se": np.where(heavy, width_ratio * width_se, np.nan),
                 "median_shift_se": np.where(heavy, median_se, np.nan),
                 "median_shift": np.where(fixed, shift, median_shift),
+                "trimmed_shift": np.where(fixed, shift, trimmed_shift),
+                "trimmed_shift_se": np.where(heavy, trimmed_se, np.nan),
                 "log_sd_ratio_se": log_ratio_se,
                 "log_width_ratio_se": width_se,
             }

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..montecarlo import Estimate
 from ..results.verdicts import with_error
-from .base import REMEDIES, Check, Context, Fault, Measurement
+from .base import Check, Context, Fault, Measurement
 from .pairing import Pairing
 
 _CAPTURED_SHARE = 0.9  # of the guide, from which it is said to sit on one mode
@@ -46,7 +46,7 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
             f"The guide gives mode {worst.name} {worst['guide_mass']:.0%} where the posterior "
             f"has {worst['posterior_mass']:.0%}"
         )
-    yield Fault("missed_mode", f"{what}; it misses {missed}. {REMEDIES['modes']}", is_cause=True)
+    yield Fault("missed_mode", f"{what}; it misses {missed}. {context.remedies['modes']}", is_cause=True)
 
 
 MISSED_MASS = Check("missed_mass", "The missed mass in", _measure, _explain)

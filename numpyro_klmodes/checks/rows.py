@@ -81,7 +81,7 @@ def _why_narrow(row: pd.Series, context: Context) -> str:
 
 def _explain_shift(found: Measurement, context: Context) -> Iterator[Fault]:
     worst, row, more = _worst(found, found.failed, context)
-    centre = "median" if row["heavy_tailed"] else "mean"
+    centre = "trimmed mean" if row["heavy_tailed"] else "mean"
     what = f"The {centre} of {worst.where} is off by {worst.value:+.3g} {context.sds}{more}"
     yield Fault("shifted", f"{what}. {context.remedy}", worst.severity)
 

@@ -51,10 +51,8 @@ def _explain_outside(found: Measurement, context: Context) -> Iterator[Fault]:
     if where == _LIKELIHOOD:
         remedy = "Give the bound to the prior as its support, so that guides can respect it."
     elif where in context.frozen_sites:
-        remedy = (
-            "Autoguides freeze a bound that depends on another latent or on the data; guides from "
-            "klm.repair recompute it."
-        )
+        remedy = "Autoguides freeze a bound that depends on another latent or on the data. "
+        remedy += context.remedies["bounds"]
     else:
         remedy = (
             "The guide's distribution there has a wider support than the model's: transform it "

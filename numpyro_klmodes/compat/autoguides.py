@@ -21,6 +21,13 @@ def sites_of(guide: Any) -> dict[str, tuple[int, ...]]:
     return {name: jnp.shape(loc) for name, loc in getattr(guide, "_init_locs", {}).items()}
 
 
+def vector_sites(guide: Any) -> list[str]:
+    """Those that a guide draws together, at its `latent_site`."""
+    if isinstance(guide, SiteGuide):
+        return list(guide.globals)
+    return list(sites_of(guide)) if isinstance(guide, autoguide.AutoContinuous) else []
+
+
 def members_of(guide: Any) -> list:
     """The very list that an `AutoGuideList` holds; any other guide has none."""
     return guide._guides if isinstance(guide, autoguide.AutoGuideList) else []
@@ -85,6 +92,25 @@ def use_order(guide: autoguide.AutoContinuous, names: list[str]) -> None:
     guide._init_latent = jnp.concatenate([jnp.ravel(loc) for loc in guide._init_locs.values()])
     unpack = partial(autoguide._unravel_dict, shape_dict=sites_of(guide))
     guide._unpack_latent = UnpackTransform(unpack, autoguide._ravel_dict_with_shape_dict)
+
+
+class SiteGuide(autoguide.AutoGuide):
+    """The base of an autoguide that draws site by site, after one vector for its `globals`."""
+
+    globals: dict[str, jax.Array]
+    trains = True  # off in copies that are only drawn from
+
+    def read_model(self, starts: dict[str, jax.Array], args: tuple, kwargs: dict) -> None:
+        """At the first call, with each latent site's unconstrained start."""
+        raise NotImplementedError
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.read_model(self._init_locs, args, kwargs)
+
+    def begin_call(self, *args: Any, **kwargs: Any) -> None:
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
 
 
 class PortableGuide(autoguide.AutoContinuous):

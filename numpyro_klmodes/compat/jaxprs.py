@@ -1,7 +1,7 @@
 """What a traced function costs, what it reads, and whether it sums over mixture components."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -60,6 +60,19 @@ def inputs_read(jaxpr: Any, outputs: slice, examples: tuple) -> Any:
     wanted[outputs] = True
     structure = jax.tree.structure(examples)
     return jax.tree.unflatten(structure, dce_jaxpr(jaxpr.jaxpr, wanted.tolist())[1])
+
+
+def pruned(function: Callable, *examples: Any) -> Callable:
+    """Traced now, and without the work that its results do not need."""
+    traced, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
+    jaxpr = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]
+
+    def call(*args: Any) -> Any:
+        given = map(jax.numpy.asarray, jax.tree.leaves(args))
+        results = jax.core.eval_jaxpr(jaxpr, traced.consts, *given)
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
+
+    return call
 
 
 def _calls_back(equation: Any) -> bool:

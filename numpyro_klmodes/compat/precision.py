@@ -115,6 +115,11 @@ def _or_nan(params: dict) -> Callable:
 _DOUBLE = _Interpreter(np.float64)
 
 
+def evaluate(jaxpr: Any, consts: Sequence, args: Sequence) -> list:
+    """In the user's precision, and only as far as the outputs need."""
+    return _Interpreter(jax.dtypes.canonicalize_dtype(float).type).evaluate(jaxpr, consts, args)
+
+
 class WideFunction:
     """A function traced now, to be called with (large constants, *arguments) in float64.
 

@@ -21,6 +21,11 @@ def wrap_bodies(msg: dict, wrap: Callable) -> None:
     msg["args"] = tuple(args)
 
 
+def visit_inner_sites(msg: dict, visit: Callable) -> None:
+    """Show `visit` each sample site of a `scan` or `cond`, once its step is known."""
+    msg["kwargs"]["substitute_stack"].append(("substitute", visit))
+
+
 def in_step_order(site: dict, array: Any) -> Any:
     """A reversed `scan` reads a guide's values from the first on, but stacks them from the last."""
     return array[::-1] if site["infer"].get(_REVERSED) else array

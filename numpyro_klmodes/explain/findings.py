@@ -1,11 +1,11 @@
 """A report's findings, in order: causes, their symptoms, doubts, and notes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from .. import checks
-from ..checks.base import REMEDIES, Context, Judgement
+from ..checks.base import Context, Judgement
 from ..checks.between_modes import straddles
 from ..checks.pairing import Pairing
 from ..compat.autoguides import sites_of
@@ -23,19 +23,22 @@ _MOSTLY = 0.5  # of a row's variance, lost between modes
 
 
 def findings_of(
-    guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, slip: Finding | None
+    guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, slip: Finding | None, remedies: Mapping[str, str]
 ) -> Iterator[Finding]:
     """`slip` is a fault in how the guide was set up or fitted, which explains the rest."""
     kl, dim = split.kl, pair.posterior.density.dim
     unconverged = guide.divergence == "reverse" and _is_unconverged(kl, dim)
-    remedy = f"Mend {slip.code} first." if slip else _remedy(guide, pair, judgement, kl)
+    remedy = f"Mend {slip.code} first." if slip else _remedy(guide, pair, judgement, split, remedies)
     frozen = {name for part in parts_of(guide.sampler.flat.guide) for name in sites_of(part)}
-    faults = list(checks.faults(Context(pair, judgement, remedy, split.is_mean_field, frozen)))
+    faults = list(checks.faults(Context(pair, judgement, remedy, remedies, split.is_mean_field, frozen)))
     yield from filter(None, [slip])
     yield from (Finding(fault.code, fault.message) for fault in faults if fault.is_cause)
     if unconverged and not (judgement.verdict or slip):
         what = f"SVI stopped {kl.optimization:,.2f} nats of ELBO short of this guide's own optimum"
-        yield Finding("not_converged", f"{what}. {REMEDIES['optimization']}")
+        yield Finding("not_converged", f"{what}. {remedies['optimization']}")
+    if split.dependence and not slip:
+        what = f"T{str(split.dependence)[1:]}, which this guide cannot express"
+        yield Finding("dependent_spread", f"{what}. {remedies[_shape_or_hierarchy(split)]}")
     faults.sort(key=lambda fault: -fault.severity)
     yield from (Finding(fault.code, fault.message) for fault in faults if not fault.is_cause)
     yield from _doubts(pair, judgement)
@@ -52,21 +55,25 @@ def _is_unconverged(kl: KL, dim: int) -> bool:
     return kl.optimization > max(_UNAVOIDABLE + 3 * kl.errors["optimization"], noticeable)
 
 
-def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, kl: KL) -> str:
+def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, remedies: Mapping[str, str]) -> str:
     """That of the largest cause."""
-    dim = pair.posterior.density.dim
+    kl, dim = split.kl, pair.posterior.density.dim
     if guide.sampler.flat.no_density == POINT_MASS:
         return "A point estimate has no spread: use AutoNormal or a richer guide."
     if straddles(judgement) or pair.rows["lost_between_modes"].max() > _MOSTLY:
-        return REMEDIES["modes"]
-    causes = {name: value for name, value in kl.causes.items() if name in REMEDIES}
+        return remedies["modes"]
+    causes = {name: value for name, value in kl.causes.items() if name in remedies}
     if guide.divergence != "reverse" or not ("shape" in causes or _is_unconverged(kl, dim)):
         causes.pop("optimization", None)
     largest = max(causes, key=causes.__getitem__, default="")
     if causes.get(largest, 0) <= 0 or (largest == "shape" and "optimization" not in causes):
-        return "klm.repair looks for the simplest guide that passes."
+        return remedies[_shape_or_hierarchy(split) if split.dependence else "unknown"]
     family = "AutoLowRankMultivariateNormal" if dim > DENSE_LIMIT else "AutoMultivariateNormal"
-    return REMEDIES[largest].format(correlated_family=family)
+    return remedies[_shape_or_hierarchy(split) if largest == "shape" else largest].format(correlated_family=family)
+
+
+def _shape_or_hierarchy(split: KLSplit) -> str:
+    return "hierarchy" if split.dependence and split.dependence.is_in_prior else "shape"
 
 
 def _doubts(pair: Pairing, judgement: Judgement) -> Iterator[Finding]:
@@ -87,7 +94,7 @@ def _doubts(pair: Pairing, judgement: Judgement) -> Iterator[Finding]:
         more = f" and {len(heavy) - 1:,} more" if len(heavy) > 1 else ""
         yield Finding(
             "heavy_tails",
-            f"The posterior of {heavy[0]}{more} has tails too heavy for an sd, so the median and "
+            f"The posterior of {heavy[0]}{more} has tails too heavy for an sd, so the trimmed mean and "
             "the central 95% width are judged instead.",
         )
 

@@ -18,6 +18,7 @@ from ..montecarlo import Estimate, mean_of, smoothed_weights
 from ..reference.posterior import Posterior
 from ..reference.problems import IMPROPER
 from ..results.report import KL
+from .spreads import Dependence, lost_dependence
 
 _WORTH_SPLITTING = 0.03  # nats
 _UNKNOWN = Estimate(np.nan, np.nan)
@@ -29,6 +30,7 @@ class KLSplit(NamedTuple):
     kl: KL
     unavailable: dict[str, str]  # why a number is missing, by its name
     is_mean_field: bool = False
+    dependence: Dependence | None = None  # that the guide lacks
 
 
 def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) -> KLSplit:
@@ -47,7 +49,11 @@ def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) 
         return KLSplit(elbo, khat, KL(), {"kl": f"the {reason}"})
     gaussian = guide.sampler.as_gaussian(guide.params, pair.draws)
     walk = _walk_gaussian(job, guide, pair, gaussian) if gaussian else _walk_other(job, guide, pair)
-    return KLSplit(walk.elbo, khat, *_split(walk, pair.posterior), walk.is_mean_field)
+    kl, unavailable = _split(walk, pair.posterior)
+    is_misshapen = not judgement.verdict and (kl.shape is None or kl.shape > _WORTH_SPLITTING)
+    dependence = lost_dependence(pair, gaussian is not None) if is_misshapen else None
+    kl = replace(kl, why_shape=dependence and str(dependence))
+    return KLSplit(walk.elbo, khat, kl, unavailable, walk.is_mean_field, dependence)
 
 
 def _walk_gaussian(job: Job, guide: FittedGuide, pair: Pairing, gaussian: Gaussian) -> Walk:

@@ -35,15 +35,16 @@ def as_report(
     judgement: Judgement,
     reference: Reference,
     origin: Any,
+    remedies: Mapping[str, str],
 ) -> Report:
     posterior, labels, lost = pair.posterior, pair.quantities.labels, lost_bounds(guide.sampler)
     split, missed = split_kl(job, guide, pair, judgement), missed_mass(pair.modes)
-    set_up_fault = find_set_up_fault(guide.sampler, pair.draws, judgement, split.kl, lost)
+    set_up_fault = find_set_up_fault(guide.sampler, pair.draws, judgement, split.kl, lost, remedies["bounds"])
     rows = with_verdicts(pair.rows, judgement)
     report = Report(
         # With a lost bound, these are not the draws of the guide that SVI fitted.
         verdict=Verdict.INCONCLUSIVE if judgement.verdict and lost else judgement.verdict,
-        findings=tuple(findings_of(guide, pair, judgement, split, set_up_fault)),
+        findings=tuple(findings_of(guide, pair, judgement, split, set_up_fault, remedies)),
         checks=judgement.table(),
         variance=_with_estimates(rows, posterior) if posterior.method.is_approximate else rows,
         modes=pair.modes,

@@ -18,9 +18,9 @@ _EAGER_CALL = "numpyro.handlers.seed(guide, 0)(*model_args)"
 
 
 def find_set_up_fault(
-    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str]
+    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str], remedy: str
 ) -> Finding | None:
-    """`lost` is what `lost_bounds` gives."""
+    """`lost` is what `lost_bounds` gives, and `remedy` is for that."""
     if not judgement.verdict and (finding := _scrambled(sampler, draws)):
         return finding
     if lost:
@@ -28,8 +28,7 @@ def find_set_up_fault(
             "lost_bound",
             f"An autoguide freezes the bound of {lost[0]} at its first call, and params do not "
             "hold it. This guide object is new, or was first run under jit or vmap, so its draws "
-            f"of {lost[0]} rest on another bound than SVI's. Use klm.repair, whose guides "
-            "recompute it.",
+            f"of {lost[0]} rest on another bound than SVI's. {remedy}",
         )
     if not judgement.verdict and (unfitted := sampler.density.model.unfitted):
         return Finding(

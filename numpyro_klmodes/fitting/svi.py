@@ -223,12 +223,21 @@ def _falling(windows: list[np.ndarray]) -> bool:
     return bool(np.median(before) - np.median(after) > 4 * error + 1e-3)
 
 
-def retrained(job: Job, guide: FittedGuide) -> dict:
-    """The guide's params at its nearest optimum, with the model's held still."""
+def _run_from(job: Job, guide: FittedGuide) -> tuple[ManyStarts, Callable[[], dict]]:
     flat, density = guide.sampler.flat, job.density
     start, loss = flat.trainable(guide.params), elbo_loss(flat, density, 8)
-    runner = ManyStarts(job, flat, lambda _: loss, start, 1)
+    runner, steps = ManyStarts(job, flat, lambda _: loss, start, 1), effort.RETRAINING_STEPS(density)
+    return runner, lambda: runner.run(stacked(start, 1), steps, (0.01, 0.002)).params_of(0)
+
+
+def trained(job: Job, guide: FittedGuide) -> dict:
+    """The guide's params after more SVI, with the model's held still."""
+    return {**guide.params, **_run_from(job, guide)[1](), **job.density.model.own_params}
+
+
+def retrained(job: Job, guide: FittedGuide) -> dict:
+    """The same, and then settled at the nearest optimum."""
+    runner, run = _run_from(job, guide)
     objective = runner.objective  # compiles while SVI runs
-    runs = runner.run(stacked(start, 1), effort.RETRAINING_STEPS(density), (0.01, 0.002))
-    found = settle(objective, job.rng, runs.params_of(0), stood_still=True)[0]
-    return {**guide.params, **found, **density.model.own_params}
+    found = settle(objective, job.rng, run(), stood_still=True)[0]
+    return {**guide.params, **found, **job.density.model.own_params}

@@ -31,13 +31,14 @@ def fit_stage(
         value = slopes(gaussian.colour(trial))[0].mean() + gaussian.entropy
         return value if np.isfinite(value) else -np.inf
 
+    options.setdefault("max_rounds", 4)
     for _ in range(_MAX_MOVES):
         with np.errstate(all="ignore"):
             found = low_rank_curvature(slopes, start, rng, effort.HESSIAN_PRODUCTS(target))
             # Far from a Gaussian, as in a funnel, the curvature overstates an axis's reach.
             shorter = replace(found, factors=np.minimum(found.factors, found.factors**0.5))
             best = max([found, shorter, start], key=elbo)
-        fit = fit_gaussian(slopes, best, noise, max_rounds=4, **options)
+        fit = fit_gaussian(slopes, best, noise, **options)
         if fit.failed or fit.gaussian.distance2(start.loc) < _FAR_MOVE:
             break
         start = fit.gaussian

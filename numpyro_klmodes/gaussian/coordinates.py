@@ -1,6 +1,7 @@
 """A change of coordinates in which a density is easier to sample."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 
 class Coordinates(Protocol):
@@ -14,11 +15,20 @@ class Coordinates(Protocol):
         """Of `colour`, for each row or as one number for all."""
 
 
-class SmoothCoordinates(Coordinates, Protocol):
+class Image(NamedTuple):
+    """Where white rows land."""
+
+    z: Any
+    log_jacobian: Any
+    pull_back: Callable  # the gradient of log p at z -> that of log p + log Jacobian at the rows
+
+
+class SmoothCoordinates(Protocol):
     """Coordinates that NUTS can run in."""
 
-    def pull_back(self, white: Any, gradient: Any) -> Any:
-        """The gradient of log p + log Jacobian at `white`, from that of log p at its image."""
+    def image(self, white: Any) -> Image: ...
+
+    def whiten(self, z: Any) -> Any: ...
 
     def as_argument(self) -> Any:
-        """A pytree with these methods, `whiten` aside, in JAX. Like shapes share one kernel."""
+        """A pytree with `image` in JAX, for one row. Like shapes share one kernel."""

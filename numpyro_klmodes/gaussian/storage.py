@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ..effort import DENSE_LIMIT, MAX_RANK
+from .coordinates import Image
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +83,8 @@ class Gaussian(ABC):
         """A gradient in whitened coordinates."""
         return self.transposed.stretch(gradient)
 
-    def pull_back(self, white: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        return self.pull(gradient)
+    def image(self, white: np.ndarray) -> Image:
+        return Image(self.colour(white), self.log_det, self.pull)
 
     def weights(self, axes: np.ndarray) -> np.ndarray:
         """Rows of weights on the coordinates that read off these whitened directions."""
@@ -307,14 +308,8 @@ class _Compiled(NamedTuple):
     gaussian: Gaussian
     log_det: Any
 
-    def colour(self, white: Any) -> Any:
-        return self.gaussian.colour(white)
-
-    def log_jacobian(self, white: Any) -> Any:
-        return self.log_det
-
-    def pull_back(self, white: Any, gradient: Any) -> Any:
-        return self.gaussian.pull(gradient)
+    def image(self, white: Any) -> Image:
+        return Image(self.gaussian.colour(white), self.log_det, self.gaussian.pull)
 
 
 def triangular(rows: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A guide with its params, ready to be audited."""
 
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -47,6 +48,24 @@ def checked_params(params: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class OwnGuide:
+    """The user's, as a report keeps it."""
+
+    guide: Any  # None once a pickle has lost it
+    params: Mapping[str, Any]
+    is_amortised: bool  # so that it serves new data too
+
+    def __reduce__(self) -> tuple:
+        """A report can be pickled even if its guide cannot, as with a flow."""
+        try:
+            pickle.dumps(self.guide)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            if not self.is_amortised:
+                return OwnGuide, (None, {}, False)
+        return OwnGuide, (self.guide, self.params, self.is_amortised)
+
+
+@dataclass(frozen=True)
 class FittedGuide:
     sampler: GuideSampler
     params: Mapping[str, Any]
@@ -83,10 +102,9 @@ class FittedGuide:
     def name(self) -> str:
         return name_of(self.sampler.flat.guide)
 
-    def if_amortised(self) -> tuple[Any, Mapping] | None:
-        """The guide and its params, if they also serve new data."""
+    def kept(self) -> OwnGuide:
         flat = self.sampler.flat
-        return (flat.guide, self.params) if flat.is_amortised(self.params) else None
+        return OwnGuide(flat.guide, self.params, flat.is_amortised(self.params))
 
     @property
     def why_not_retrain(self) -> str | None:

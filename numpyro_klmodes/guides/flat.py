@@ -14,7 +14,7 @@ from numpyro.infer import autoguide
 from numpyro.infer.util import log_density
 from numpyro.primitives import Messenger
 
-from ..compat.autoguides import latent_site, sites_of
+from ..compat.autoguides import latent_site, vector_sites
 from ..compat.identity import fingerprint
 from ..compat.jaxprs import inputs_read
 from ..compat.traces import masks_of
@@ -61,9 +61,9 @@ class _laplace_posteriors(Messenger):
             msg["fn"] = self.posteriors[msg["name"]]
 
 
-def _flat_latent(guide: autoguide.AutoContinuous, values: Mapping) -> jax.Array:
+def _flat_latent(guide: autoguide.AutoGuide, values: Mapping) -> jax.Array:
     """Constrained values in a flat guide's own order and frozen supports."""
-    supports = {name: guide.prototype_trace[name]["fn"].support for name in sites_of(guide)}
+    supports = {name: guide.prototype_trace[name]["fn"].support for name in vector_sites(guide)}
     return jnp.concatenate([biject_to(s).inv(values[name]).ravel() for name, s in supports.items()])
 
 
@@ -261,9 +261,9 @@ class FlatGuide:
         """The guide's log density at constrained `values`."""
         given = dict(values)
         for part in parts_of(self.guide):
-            if isinstance(part, autoguide.AutoContinuous):
+            if together := vector_sites(part):
                 given[latent_site(part)] = _flat_latent(part, given)
-                given = {name: v for name, v in given.items() if name not in sites_of(part)}
+                given = {name: v for name, v in given.items() if name not in together}
         return log_density(self._with(params, 0), self.model.args, self.model.kwargs, given)[0]
 
     def draw(self, key: jax.Array, params: Mapping) -> Draw:

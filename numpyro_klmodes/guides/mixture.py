@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import ComposeTransform, IdentityTransform
 from numpyro.distributions.util import sum_rightmost
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.infer.util import log_density
@@ -18,6 +19,7 @@ from ..arguments import check_count
 from ..compat.autoguides import PortableGuide, latent_site
 from ..gaussian.low_rank import low_rank_factors
 from ..gaussian.mixture import Mixture
+from .transforms import point_mass
 
 _COVARIANCES = ("diagonal", "low_rank", "full")
 _BISECTIONS = 60  # which exhaust float64
@@ -66,7 +68,7 @@ class AutoGaussianMixture(PortableGuide):
         self._init_scale = init_scale
         super().__init__(model, prefix=prefix, init_loc_fn=init_loc_fn)
 
-    def distribution(self, start: jax.Array) -> dist.MixtureSameFamily:
+    def distribution(self, start: jax.Array) -> dist.Distribution:
         count, dim = self.num_components, self.latent_dim
 
         def param(name: str, initial: Any, constraint: Any = constraints.real) -> jax.Array:
@@ -107,7 +109,6 @@ class AutoGaussianMixture(PortableGuide):
         return {name: numpyro.sample(name, point) for name, point in points.items()}
 
     def _point_masses(self, latent: jax.Array, args: tuple, kwargs: dict) -> dict[str, dist.Delta]:
-        """Each site's constrained value, with its Jacobian as the log density."""
         free = self.unpack(latent)
 
         def constrained(site: dict) -> jax.Array | None:
@@ -117,21 +118,16 @@ class AutoGaussianMixture(PortableGuide):
         model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=constrained)
         with _only_params_visible():
             trace = handlers.trace(model).get_trace(*args, **kwargs)
-        points = {}
-        for name, unconstrained in free.items():
-            value, fn = trace[name]["value"], trace[name]["fn"]
-            log_det = biject_to(fn.support).log_abs_det_jacobian(unconstrained, value)
-            log_det = sum_rightmost(log_det, jnp.ndim(log_det) - jnp.ndim(value) + fn.event_dim)
-            points[name] = dist.Delta(value, log_density=-log_det, event_dim=fn.event_dim)
-        return points
+        return {name: point_mass(trace[name], value) for name, value in free.items()}
 
     def _add_weight_gradient(self, posterior: Any, args: tuple, kwargs: dict) -> None:
         """A factor worth zero, whose gradient is Σ ∇weight · E[log q − log p] over components."""
         if (key := numpyro.prng_key()) is None:  # only the density is wanted
             return
         draw_key, model_key = jax.random.split(key)
-        gaps = []
-        for latent in posterior.component_distribution.sample(draw_key):
+        mixture, gaps = getattr(posterior, "base_dist", posterior), []
+        to_latent = ComposeTransform([IdentityTransform(), *getattr(posterior, "transforms", ())])
+        for latent in to_latent(mixture.component_distribution.sample(draw_key)):
             points = self._point_masses(latent, args, kwargs)
             values = {name: point.v for name, point in points.items()}
             with _only_params_visible():
@@ -140,7 +136,7 @@ class AutoGaussianMixture(PortableGuide):
             gaps.append(posterior.log_prob(latent) + jacobian - log_p)
         gap = jax.lax.stop_gradient(jnp.stack(gaps))
         gap = jnp.nan_to_num(gap - jnp.nanmin(gap), nan=1e6, posinf=1e6)
-        weights = posterior.mixing_distribution.probs
+        weights = mixture.mixing_distribution.probs
         change = weights - jax.lax.stop_gradient(weights)
         numpyro.factor(f"_{self.prefix}_weight_gradient", change @ gap)
 

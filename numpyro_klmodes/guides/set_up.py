@@ -14,7 +14,7 @@ from numpyro.infer.initialization import init_to_uniform, init_to_value
 from numpyro.primitives import Messenger
 
 from ..compat import autoguides as private
-from ..compat.autoguides import PortableGuide, members_of, sites_of
+from ..compat.autoguides import PortableGuide, SiteGuide, members_of, sites_of
 from ..model.flat import FlatModel
 from ..model.sites import all_rows, observed_in
 
@@ -27,7 +27,7 @@ PLAIN_GUIDES = (
     autoguide.AutoMultivariateNormal,
     autoguide.AutoLowRankMultivariateNormal,
 )
-_NO_FROZEN_BOUNDS = autoguide.AutoDelta, autoguide.AutoGuideList, PortableGuide
+_NO_FROZEN_BOUNDS = autoguide.AutoDelta, autoguide.AutoGuideList, PortableGuide, SiteGuide
 
 
 def parts_of(guide: Any) -> Iterator[Any]:
@@ -96,7 +96,7 @@ def without_minibatches(guide: Any, *, trains: bool) -> Any:
     """A copy that draws every row. Unless it `trains`, it skips work that only training needs."""
     guide = _detached(guide)
     for part in _autoguides_in(guide):
-        if isinstance(part, PortableGuide):
+        if isinstance(part, PortableGuide | SiteGuide):
             part.trains = trains
         if isinstance(part, autoguide.AutoSemiDAIS) and part.prototype_trace:
             private.expand_local_plate(part, all_rows)

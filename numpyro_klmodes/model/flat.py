@@ -112,7 +112,7 @@ class FlatModel(ModelStructure):
 
     def _drop_functions_of_summed_out_sites(self) -> None:
         def compute(z: jax.Array, seed: jax.Array) -> dict:
-            trace = self._trace(seed, substitute_fn=partial(constrained, self.split(z)))
+            trace = self.trace(seed, substitute_fn=partial(constrained, self.split(z)))
             return {name: trace[name]["value"] for name in self.deterministic}
 
         sources = eval_provenance(compute, z=self.example, seed=_SEED)
@@ -179,16 +179,16 @@ class FlatModel(ModelStructure):
         given: tuple = *self.jaxpr.jaxpr.invars[:1], *self.jaxpr.jaxpr.constvars
         return any(var.aval.dtype == np.float32 for var in given)
 
-    def _trace(self, seed: Any = 0, **given: Any) -> dict:
+    def trace(self, seed: Any = 0, **given: Any) -> dict:
         """With values `given` as for `handlers.substitute`."""
         model = handlers.substitute(handlers.seed(self._exact, seed), **given)
         return handlers.trace(model).get_trace(*self.args, **self.kwargs)
 
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
-        return self._latents_in(self._trace(substitute_fn=partial(constrained, self._free(z))))
+        return self._latents_in(self.trace(substitute_fn=partial(constrained, self._free(z))))
 
     def deterministic_at(self, values: Mapping) -> dict[str, jax.Array]:
-        trace = self._trace(data=dict(values))
+        trace = self.trace(data=dict(values))
         return {name: jnp.asarray(trace[name]["value"]) for name in self.deterministic}
 
     def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -197,7 +197,7 @@ class FlatModel(ModelStructure):
         A value that has rounded onto the support's edge is inside, though its coordinate may be
         infinite.
         """
-        return self._unconstrain_trace(self._trace(data=dict(values)))
+        return self._unconstrain_trace(self.trace(data=dict(values)))
 
     def _unconstrain_trace(self, trace: dict) -> tuple[jax.Array, jax.Array, jax.Array]:
         parts, log_det, inside = [], jnp.zeros(()), []
@@ -212,7 +212,7 @@ class FlatModel(ModelStructure):
         return jnp.concatenate(parts), log_det, jnp.stack(inside)
 
     def prior_draw(self, key: jax.Array) -> jax.Array:
-        return self._unconstrain_trace(self._trace(key, substitute_fn=prior_or_uniform))[0]
+        return self._unconstrain_trace(self.trace(key, substitute_fn=prior_or_uniform))[0]
 
     def site_log_probs(self, z: jax.Array) -> tuple[dict, dict]:
         """Each sample site's log probabilities and value."""

@@ -28,6 +28,7 @@ class Latent(Site):
     span: slice  # where the site sits in the flat vector
     is_real: bool  # otherwise its coordinates are logarithms or logits
     is_probability: bool
+    is_interval: bool
     is_circular: bool
     is_partly_masked: bool
     has_proper_prior: bool
@@ -44,6 +45,7 @@ class Latent(Site):
             slice(start, start + math.prod(free_shape)),
             is_real=support in (constraints.real, constraints.ordered_vector),
             is_probability=support is constraints.unit_interval,
+            is_interval=isinstance(support, constraints.interval),
             is_circular=support is constraints.circular,
             is_partly_masked=any(not isinstance(mask, bool) for mask in masks),
             has_proper_prior=not (masks or is_flat),

@@ -191,6 +191,9 @@ class ModelStructure:
         sizes = [math.prod(site.free_shape) for site in sites]
         return np.repeat([getattr(site, attribute) for site in sites], sizes)
 
+    def site_at(self, coordinate: int) -> str:
+        return next(name for name, site in self.latents.items() if coordinate < site.span.stop)
+
     def split(self, z: Any) -> dict[str, Any]:
         """Each site's unconstrained coordinates."""
         return {name: z[site.span].reshape(site.free_shape) for name, site in self.latents.items()}

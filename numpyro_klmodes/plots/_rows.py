@@ -62,7 +62,7 @@ def mean_shifts(
 ) -> Axes:
     """Plot how far each guide mean is from the posterior's, with the arguments of `sd_ratios`.
 
-    The rows are in the same order. A heavy-tailed row has an open marker and shows `median_shift`,
+    The rows are in the same order. A heavy-tailed row has an open marker and shows `trimmed_shift`,
     by which it is judged.
     """
     rows = Rows(result, needs_guide=True)
@@ -72,7 +72,7 @@ def mean_shifts(
     margin = _MARGIN * (high - low)
     ax = _draw(rows, marks, order, (low - margin, high + margin), max_rows, legend, ax)
     _shade(ax, (-limit, limit), 0)
-    ax.set_xlabel(_caption(rows, order, "shift of the mean, in posterior sds", "medians"))
+    ax.set_xlabel(_caption(rows, order, "shift of the mean, in posterior sds", "trimmed means"))
     return ax
 
 
@@ -96,7 +96,7 @@ def _ratio_marks(table: pd.DataFrame) -> _Marks:
 
 
 def _shift_marks(table: pd.DataFrame) -> _Marks:
-    value, reach = _judged(table, "mean_shift", "median_shift")
+    value, reach = _judged(table, "mean_shift", "trimmed_shift")
     with np.errstate(invalid="ignore"):
         return np.array([value, value - reach, value + reach])
 

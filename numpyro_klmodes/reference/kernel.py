@@ -73,8 +73,9 @@ def _transitions(
     """Up to `count` draws, adapting the step size unless `target_accept` is zero."""
 
     def energy_and_gradient(white: jax.Array) -> tuple[jax.Array, jax.Array]:
-        log_p, gradient = model.value_and_grad(coordinates.colour(white))
-        return -log_p - coordinates.log_jacobian(white), -coordinates.pull_back(white, gradient)
+        z, log_jacobian, pull_back = coordinates.image(white)
+        log_p, gradient = model.value_and_grad(z)
+        return -log_p - log_jacobian, -pull_back(gradient)
 
     # NUTS reuses the gradient already traced, in whichever mode the model needs.
     potential = jax.custom_vjp(lambda white: energy_and_gradient(white)[0])
@@ -153,18 +154,20 @@ class Kernel:
         draws, log_p, divergences, gradients = [], [], 0, 0
         program, argument = self._programs[chain % len(self._programs)], coordinates.as_argument()
         depth = np.int32(min(_quarter_turn_depth(z.size), _MAX_DEPTH) if short else _MAX_DEPTH)
+        white = coordinates.whiten(z)
         while count > 0 and not self._interrupted.is_set():
-            (value, gradient), white = self._at(z), coordinates.whiten(z)
-            energy = -value - coordinates.log_jacobian(white)
-            start = white, energy, -coordinates.pull_back(white, gradient)
+            z, log_jacobian, pull_back = coordinates.image(white)
+            value, gradient = self._at(z)
+            start = white, np.float64(-value - log_jacobian), -pull_back(gradient)
             options = np.float64(target_accept), depth, np.int32(min(count, self._capacity))
             packed, (done, diverged, spent), state = program(
                 start, argument, step_size, *options, random_keys(rng)
             )
             step_size = StepSize(*state.astype(float))._replace(count=np.int32(state[3]))
-            draws.append(coordinates.colour(white := packed[:done, :-1]))
-            log_p.append(-packed[:done, -1] - coordinates.log_jacobian(white))
-            z, count = draws[-1][-1], count - int(done)
+            image = coordinates.image(packed[:done, :-1])
+            draws.append(image.z)
+            log_p.append(-packed[:done, -1] - image.log_jacobian)
+            white, count = packed[done - 1, :-1], count - int(done)
             divergences, gradients = divergences + int(diverged), gradients + int(spent)
             on_draws(int(done))
         return Segment(np.vstack(draws), np.hstack(log_p), divergences, gradients, step_size)

@@ -8,6 +8,9 @@ import numpy as np
 
 from ..compat.step_size import StepSize
 from ..effort import MAX_CANDIDATES, SEARCH_ROUNDS
+from ..gaussian import Gaussian
+from ..transport.fit import Scouted, blank_transport, first_transport
+from ..transport.stages import Stages
 from ..gaussian.moments import refit
 from ..model.job import Job
 from ..model.symmetry import Symmetry
@@ -24,6 +27,7 @@ _LAPS, _LAP_DRAWS = 8, 20  # of a pilot, enough to see a flow of one in ten
 class Modes:
     partition: Partition
     starts: tuple[np.ndarray | None, ...]  # draws that span each merged mode
+    scouted: tuple[Scouted | None, ...]
     num_starts: int
     problems: tuple[Problem, ...]
 
@@ -35,7 +39,7 @@ class Modes:
 def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) -> Modes:
     """Search until rounds stop bringing new modes."""
     with job.progress("Searching for modes", "rounds") as bar:
-        search = Search(job)
+        search = Search(job, may_scout=use_nuts)
         flows = Flows(job, search.symmetry)
         groups: list[list[Candidate]] = []
         last_news, finished = 0, False
@@ -53,10 +57,11 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
             if finished or len(search.candidates) > MAX_CANDIDATES:
                 break
     shapes, starts = zip(*map(flows.merged, groups), strict=True)
+    scouted = tuple(next(filter(None, (c.scouted for c in group)), None) for group in groups)
     problems = [] if finished else [SEARCH_UNFINISHED]
     if search.runaway_sites:
         problems = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))]
-    return Modes(Partition(shapes, search.symmetry), starts, search.num_starts, tuple(problems))
+    return Modes(Partition(shapes, search.symmetry), starts, scouted, search.num_starts, tuple(problems))
 
 
 class Flows:
@@ -67,22 +72,27 @@ class Flows:
         self._pilots: dict[Candidate, np.ndarray] = {}  # (lap, draw, coordinate)
         self._visits: dict[Candidate, np.ndarray] = {}  # the draws assigned to it
 
-    def _pilot(self, nuts: Kernel, candidate: Candidate, rng: np.random.Generator) -> np.ndarray:
+    def _pilot(
+        self, nuts: Kernel, frame: Gaussian, stages: Stages, rng: np.random.Generator
+    ) -> np.ndarray:
         # Every lap starts afresh in the candidate, so a chain that leaves cannot stay away.
-        frame, step = candidate.gaussian, first_step_size(self._density.dim)
+        step = first_step_size(self._density.dim)
         for _ in range(_LAPS):
             z = feasible_draw(self._density, rng, frame)
-            step = nuts.run(rng, frame, z, step, 6, target_accept=0.8).step_size
+            step = nuts.run(rng, stages, z, step, 6, target_accept=0.8).step_size
         step = StepSize.of(min(np.exp(step.log_average), 1.0))
         starts = [feasible_draw(self._density, rng, frame) for _ in range(_LAPS)]
-        return np.array([nuts.run(rng, frame, z, step, _LAP_DRAWS).z for z in starts])
+        return np.array([nuts.run(rng, stages, z, step, _LAP_DRAWS).z for z in starts])
 
     def groups(self, candidates: list[Candidate]) -> list[list[Candidate]]:
         if len(candidates) == 1:
             return [candidates]
         new = [candidate for candidate in candidates if candidate not in self._pilots]
-        nuts = kernel_for(self._density, candidates[0].gaussian)
-        pilots = nuts.side_by_side(partial(self._pilot, nuts), new, self._rng.spawn(len(new)))
+        nuts = kernel_for(self._density, blank_transport(self._density).stages)
+        frames = [candidate.gaussian for candidate in new]
+        stages = [first_transport(self._density, self._rng, frame).stages for frame in frames]
+        rngs = self._rng.spawn(len(new))
+        pilots = nuts.side_by_side(partial(self._pilot, nuts), frames, stages, rngs)
         self._pilots.update(zip(new, pilots, strict=True))
         flow = self._count_moves(candidates)
         groups = [[candidate] for candidate in candidates]

@@ -5,8 +5,9 @@ a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
 from ..model.job import Job
 from ..model.starts import Starts
 from ..model.symmetry import find_symmetry
+from ..transport.fit import Scouted, scout
+from ..transport.stages import PulledBack
 from .improper import runaway_sites
 from .partition import Shape
 
@@ -35,24 +38,28 @@ class Candidate(Shape):
     """Its ELBO stands in for its log mass, which it may understate by `slack`."""
 
     slack: float = 0.0
+    scouted: Scouted | None = None
 
 
 class Search:
     """Finds the first candidate when made, and further ones with each `next_round`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, may_scout: bool = True) -> None:
         self._density, self._rng = density, rng = job.density, job.rng
         self._starts, dim = Starts(density, rng), density.dim
         self._draws = matched_noise(rng, enough_draws(dim), dim)
         self._few_draws = matched_noise(rng, FEW_DRAWS, dim)
         self._landmarks: list[tuple[np.ndarray, float, Gaussian]] = []
         self._smooth = False
+        self._leads_into_funnel: Callable[[np.ndarray], bool] = lambda z: False
         self.candidates: list[Candidate] = []
         self.num_starts = 0  # blind starts that were followed to their end
         self.runaway_sites: list[str] = []
         z, log_p = self._starts.usable(effort.STARTS(density))
         self.symmetry = find_symmetry(density, z, log_p) if job.fold_relabellings else None
         self._first(z[log_p.argmax()])
+        if may_scout:
+            self._scout()
 
     @property
     def best(self) -> Candidate:
@@ -66,8 +73,17 @@ class Search:
         needle = independent(peak, 1e-6 * (np.abs(peak) + 0.01))
         self._converge(needle if slope < _FLAT else independent(start, 0.1))
 
+    def _scout(self) -> None:
+        """In a large funnel, fits stall far from the optimum, and each would pass for a mode."""
+        is_large = effort.MANY_LATENTS < self._density.dim <= effort.DENSE_LIMIT
+        is_funnel = self._smooth and not (self.runaway_sites or self.symmetry)
+        if is_large and is_funnel and (result := scout(self._density, self._rng, self.best.gaussian)):
+            (found, self._leads_into_funnel), slack = result, self.best.slack
+            self.candidates = [Candidate(found.gaussian, found.elbo, slack=slack, scouted=found)]
+
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
+        count = min(count, effort.SCOUTED_CLIMBS) if self.best.scouted else count
         for start in hints[:: 4 if count < 6 else 1]:
             self._follow(start)
         for start in self._starts.usable(count)[0]:
@@ -137,6 +153,10 @@ class Search:
             top = best.log_mass - best.gaussian.entropy
             if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
                 z = self._aligned(z, best)
+                if self._leads_into_funnel(z):
+                    self._landmarks.append((z, height, best.gaussian))
+                    return True
+                if effort.DEBUG: print('new', z[-3:], height, top)
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
                 seed = best.gaussian.at(z).scaled(1 if smooth else 0.01)
                 frame = best.gaussian if hopeless else self._converge(seed)

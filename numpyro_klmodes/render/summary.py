@@ -81,11 +81,12 @@ def _(report: Report) -> Iterator[Block]:
     starred = [f"{label} *" if heavy else label for label, heavy in shown["heavy_tailed"].items()]
     yield shown[columns].set_axis(starred).rename_axis(title)
     if shown["heavy_tailed"].any():
-        yield "* Heavy tails: the ratio is of 95% widths, and the shift is of medians."
+        yield "* Heavy tails: the ratio is of 95% widths, and the shift is of trimmed means."
     if len(report.modes) > 1:
         yield _mode_rows(report.modes, report.reference, _MAX_MODES)
     causes = [f"{name} {value:,.2f}" for name, value in report.kl.causes.items() if value >= 0.005]
-    split = f" ({', '.join(causes)})" if causes else ""
+    why = f", as {report.kl.why_shape}" if report.kl.why_shape and "shape" in report.kl.causes else ""
+    split = f" ({', '.join(causes)}{why})" if causes else ""
     reason = report.unavailable.get("kl")
     total = f"not available: {reason}" if reason else _estimate(report.kl.total, report.kl.total_se)
     yield f"KL(q‖p) {total}{split}.\n{_about(report.reference)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from ..gaussian import Gaussian
 from ..gaussian.converge import converge
 from ..guides.fitted import FittedGuide
 from ..guides.layouts import GaussianLayout
-from ..guides.sampler import GuideDraws
+from ..guides.sampler import GuideDraws, GuideSampler, Score, set_up
+from ..model.density import Density
+from ..transport.fit import Cloud, Survey, best_centring, full_transport
+from ..transport.stages import Transport
 from ..model.job import Job
 from ..reference.posterior import Posterior
 
@@ -36,6 +39,27 @@ class Task:
         """The correlated Gaussian with the best ELBO in each mode."""
         starts = (mode.shape.gaussian for mode in self.posterior.modes)
         return [converge(self.job.density, self.job.rng, start).gaussian for start in starts]
+
+    @cached_property
+    def transport(self) -> Transport | None:
+        """With every stage that the draws call for; None where they are only a Gaussian's."""
+        density, rng, posterior = self.job.density, self.job.rng, self.posterior
+        if posterior.method.is_approximate:
+            return None
+        cloud = Cloud.of(density, posterior.z)
+        outer = best_centring(density, cloud)
+        survey = Survey.of(density, rng, outer, cloud, lambda z: posterior.assign(z).labels >= 0)
+        return full_transport(density, rng, survey)
+
+
+def draws_at(density: Density, z: np.ndarray, log_q: np.ndarray, score: Score | None) -> GuideDraws:
+    inside = np.ones((len(z), len(density.model.latents)), bool)
+    return GuideDraws(density.constrain(z), z, log_q, inside, lambda: score)
+
+
+def sampler_of(guide: Any, density: Density) -> GuideSampler:
+    flat = set_up(guide, density)
+    return GuideSampler(flat, density, flat.initial_params)
 
 
 class Candidate(Protocol):

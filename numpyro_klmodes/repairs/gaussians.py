@@ -16,11 +16,11 @@ from ..guides.fitted import FittedGuide
 from ..guides.layouts import Family
 from ..guides.mixture import AutoGaussianMixture, mixture_params
 from ..guides.sampler import GuideDraws, GuideSampler, set_up
-from .base import Task
+from .base import Task, draws_at, sampler_of
 
 _LOW_RANK_FROM = 30  # dimensions; below it a full covariance is as simple
 _DRAWS_PER_DIMENSION = 25  # for each component
-_COMPONENTS_PER_MODE, _MAX_COMPONENTS = (1, 2, 4, 8, 16), 400  # to try in turn; in all
+_COMPONENTS_PER_MODE, _MAX_COMPONENTS = (2, 4, 8, 16), 400  # to try in turn; in all
 _AUTOGUIDES = {
     "diagonal": autoguide.AutoNormal,
     "low_rank": autoguide.AutoLowRankMultivariateNormal,
@@ -40,28 +40,21 @@ class Gaussians(NamedTuple):
         return len(self.mixture.weights)
 
     def draw(self, rng: np.random.Generator, count: int) -> GuideDraws:
-        density, z = self.task.job.density, self.mixture.sample(rng, count)
-        inside = np.ones((count, len(density.model.latents)), bool)
-        log_q = self.mixture.log_density(z)
-        return GuideDraws(density.constrain(z), z, log_q, inside, lambda: self.mixture.score)
+        z = self.mixture.sample(rng, count)
+        return draws_at(self.task.job.density, z, self.mixture.log_density(z), self.mixture.score)
 
     def as_guide(self) -> FittedGuide:
         """NumPyro's own autoguide where that can hold it, which takes fixed bounds."""
         job, own, model = self.task.job, self.task.own, self.task.job.density.model.continuous
-
-        def sampler_of(guide: Any) -> GuideSampler:
-            flat = set_up(guide, job.density)
-            return GuideSampler(flat, job.density, flat.initial_params)
-
         if self.size == 1:
             is_own = own is not None and own.family == self.family == "diagonal"
             kind = type(own.guide) if own and is_own else _AUTOGUIDES[self.family]
-            sampler = sampler_of(kind(model, **({"rank": self.rank} if self.rank else {})))
+            sampler = sampler_of(kind(model, **({"rank": self.rank} if self.rank else {})), job.density)
             if layout := sampler.shared_layout(job.rng):
                 return FittedGuide(sampler, layout.write(*self.mixture.components), self.divergence)
         covariance = self.family if job.density.dim > 1 else "diagonal"
         guide = AutoGaussianMixture(model, self.size, covariance=covariance, rank=self.rank)
-        return FittedGuide(sampler_of(guide), mixture_params(guide, self.mixture), self.divergence)
+        return FittedGuide(sampler_of(guide, job.density), mixture_params(guide, self.mixture), self.divergence)
 
 
 def mean_field(task: Task) -> Iterator[Gaussians]:
@@ -100,11 +93,20 @@ def fitted_to_draws(task: Task) -> Iterator[Gaussians]:
     if is_large:
         pairs = zip(task.optima, posterior.modes, strict=True)
         yield _by_mode(task, [refit(optimum, mode.z) for optimum, mode in pairs], "forward")
+    yield _mixture(task, modes)
+
+
+def mixtures(task: Task) -> Iterator[Gaussians]:
+    posterior = task.posterior
     most = min(len(posterior.z) // (_DRAWS_PER_DIMENSION * posterior.density.dim), _MAX_COMPONENTS)
-    for count in (modes * each for each in _COMPONENTS_PER_MODE):
-        if count <= max(most, modes):
-            mixture = mixture_of(posterior, count)
-            yield Gaussians(task, mixture, "forward", "diagonal" if is_large else "full")
+    for count in (len(task.optima) * each for each in _COMPONENTS_PER_MODE):
+        if count <= most:
+            yield _mixture(task, count)
+
+
+def _mixture(task: Task, count: int) -> Gaussians:
+    family: Family = "diagonal" if rank_needed(task.optima[0]) else "full"
+    return Gaussians(task, mixture_of(task.posterior, count), "forward", family)
 
 
 def _by_mode(task: Task, parts: list[Gaussian], divergence: str) -> Gaussians:

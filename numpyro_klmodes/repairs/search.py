@@ -10,23 +10,21 @@ from ..effort import PLAIN_DRAWS
 from ..fitting.fits import as_fit
 from ..fitting.fitter import Solution
 from ..fitting.svi import retrained
-from ..guides.fitted import FittedGuide
+from ..guides.fitted import FittedGuide, OwnGuide
+from ..model.job import Job
+from ..checks.base import REMEDIES_AFTER_REPAIR
+from ..results.report import Report
 from ..model.inputs import in_user_precision
 from ..montecarlo import Estimate, mean_of
 from ..pipeline import Audit, RepairInputs
 from ..reference.posterior import Posterior
 from ..results.fit import Fit
-from ..results.verdicts import Finding, Verdict
+from ..results.verdicts import Finding, Verdict, with_error
 from . import families
 from .base import Candidate, Task
 
 _GOOD_KL, _CLEAR_GAIN = 0.05, 0.005  # nats: not worth a richer guide; and worth one
 _RANKS = {Verdict.TRUSTWORTHY: 0, Verdict.INCONCLUSIVE: 1, Verdict.UNRELIABLE: 2}
-_NOTHING_PASSED = Finding(
-    "repair_failed",
-    "No guide passed; this is the best one tried. Use the draws in report.reference instead, "
-    "or reparameterise the model.",
-)
 _ENCODER_LOST = Finding(
     "not_amortised",
     "Your guide is amortised, and did not pass even when trained to convergence. This one has no "
@@ -43,17 +41,17 @@ class _Trial(NamedTuple):
     elbo: Estimate
 
 
-def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs) -> Fit:
+def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs, keep_family: bool) -> Fit:
     """Guides are built from `posterior`, and audited against new draws from it."""
     job, own_params, fits = audit.job, audit.job.density.model.own_params, []
-    fresh = posterior.method.redraw(job, posterior)
-    for guide, notes in _guides(audit, posterior, origin):
+    fresh = None
+    for guide, notes in _guides(audit, posterior, origin, keep_family):
         guide = replace(guide, params=in_user_precision({**own_params, **guide.params}))
-        (report,) = audit.reports([guide], fresh)
+        (report,) = audit.reports([guide], fresh or posterior.method.redraw(job, posterior))
         fresh = report.reference._posterior
         means = guide.draw(job.rng, PLAIN_DRAWS(job.density)).means()
         solution = Solution(dict(guide.params), Estimate(report.elbo, report.elbo_se), means)
-        notes = notes if report else (_NOTHING_PASSED, *notes)
+        notes = notes if report else (_failure(report, keep_family), *notes)
         report = replace(report, findings=(*notes, *report.findings))
         fit = as_fit(guide.sampler.flat, [solution], guide.divergence)
         fit = replace(fit, report=report, _solutions=())
@@ -63,17 +61,43 @@ def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs) -> Fit
     return min(fits, key=lambda ranked: ranked[:2])[2]
 
 
+def _failure(report: Report, keep_family: bool) -> Finding:
+    """What came closest, and how close."""
+    name, checks = report.guide_name, report.checks
+    what = f"Trained further, {name} still does not pass" if keep_family else f"No guide passed, and this {name} came closest"
+    short = checks[checks["verdict"] == report.verdict].dropna(subset="value")
+    if report.reference.problems or short.empty:
+        how = "the reference cannot vouch for it"
+    else:
+        is_ratio, limits = short["low"] > 0, short[["value", "low", "high"]].astype(float)
+        value, low, high = limits.mask(is_ratio, np.log(limits[is_ratio].clip(1e-300))).to_numpy().T
+        row = short.iloc[int(np.argmax(np.maximum(value / low, value / high)))]
+        limit = row["low"] if row["value"] < (1 if row["low"] > 0 else 0) else row["high"]
+        how = (
+            f"its {row.name} is {with_error(row['value'], row['se'])} at {row['where']}, against "
+            f"a limit of {limit:.3g}"
+        )
+    return Finding("repair_failed", f"{what}: {how}. {REMEDIES_AFTER_REPAIR['unknown']}")
+
+
 def _guides(
-    audit: Audit, posterior: Posterior, origin: RepairInputs
+    audit: Audit, posterior: Posterior, origin: RepairInputs, keep_family: bool
 ) -> Iterator[tuple[FittedGuide, tuple]]:
     """Those worth a full audit, each with what the user gives up by taking it."""
-    if origin.amortised:
-        own = FittedGuide.of(*origin.amortised, audit.job.density, "reverse")
-        yield replace(own, params=retrained(audit.job, own)), ()
-    for candidate in _promising(
-        _trials(audit, Task(audit.job, posterior, origin.layout)), posterior
-    ):
-        yield candidate.as_guide(), (_ENCODER_LOST,) if origin.amortised else ()
+    if keep_family or origin.own.is_amortised:
+        yield _trained_further(audit.job, origin.own), ()
+    if not keep_family:
+        for candidate in _promising(_trials(audit, Task(audit.job, posterior, origin.layout)), posterior):
+            yield candidate.as_guide(), (_ENCODER_LOST,) if origin.own.is_amortised else ()
+
+
+def _trained_further(job: Job, own: OwnGuide) -> FittedGuide:
+    if own.guide is None:
+        raise ValueError("keep_family needs the guide, which the report's pickle could not hold. Audit it again.")
+    guide = FittedGuide.of(own.guide, own.params, job.density, "reverse")
+    if not guide.sampler.flat.param_types:
+        raise ValueError(f"keep_family has nothing to train: {guide.name} has no params of its own.")
+    return replace(guide, params=retrained(job, guide))
 
 
 def _trials(audit: Audit, task: Task) -> Iterator[_Trial]:
@@ -81,6 +105,8 @@ def _trials(audit: Audit, task: Task) -> Iterator[_Trial]:
         for candidate in family.build(task) if task.causes <= family.cures else ():
             pair, judgement = audit.judge(candidate.draw, task.posterior)
             severity = max(measurement.severity.max() for measurement in judgement.values())
+            from .. import effort
+            if effort.DEBUG: print("trial", family.name, candidate.size, judgement.verdict, "kl", round(task.posterior.log_evidence.value-pair.log_weights.mean(),2), [(n,round(m.worst().value,2),m.worst().where[:25]) for n,m in judgement.items() if not m.passed.all()], round(effort.time.perf_counter()-effort.T0,1), flush=True)
             yield _Trial(candidate, judgement.verdict, severity, mean_of(pair.log_weights))
 
 
@@ -97,12 +123,13 @@ def _promising(trials: Iterator[_Trial], posterior: Posterior) -> Iterator[Candi
                     continue  # no richer, only fitted otherwise
                 yield old
             held = None
-        if not trial.verdict:
-            failures.append(trial)
-        elif log_evidence - trial.elbo.value - 2 * np.hypot(error, trial.elbo.se) > _GOOD_KL:
+        is_close = not log_evidence - trial.elbo.value - 2 * np.hypot(error, trial.elbo.se) > _GOOD_KL
+        if trial.verdict and not is_close:
             held = trial
+        elif trial.verdict or (trial.verdict is Verdict.INCONCLUSIVE and is_close and np.isfinite(error)):
+            yield trial.candidate  # more draws may well decide for one that is nearly exact
         else:
-            yield trial.candidate
+            failures.append(trial)
     if held is not None:
         yield held.candidate
     if failures:

@@ -18,8 +18,8 @@ CAUSES = ("optimization", "factorization", "modes", "symmetry", "shape")
 _BY_QUANTILES = {
     "sd_ratio": "width_ratio",
     "log_sd_ratio_se": "log_width_ratio_se",
-    "mean_shift": "median_shift",
-    "mean_shift_se": "median_shift_se",
+    "mean_shift": "trimmed_shift",
+    "mean_shift_se": "trimmed_shift_se",
 }
 
 
@@ -49,6 +49,8 @@ class KL:
         The rest: skew, tails and curvature.
     errors
         The standard error of each available cause.
+    why_shape
+        The main part of `shape` in the model's own words, where that is a dependent spread.
     """
 
     total: float | None = None
@@ -59,6 +61,7 @@ class KL:
     symmetry: float | None = None
     shape: float | None = None
     errors: Mapping[str, float] | None = None
+    why_shape: str | None = None
 
     @property
     def causes(self) -> dict[str, float]:

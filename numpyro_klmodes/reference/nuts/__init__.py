@@ -8,26 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from ...effort import MAX_NUTS_LATENTS, NUM_CHAINS, RELIABLE_ESS, TARGET_ESS, Budget
-from ...gaussian import independent
+from ...effort import DRAWS_PER_ESS, gradients_per_ess, MAX_NUTS_LATENTS, NUM_CHAINS, RELIABLE_ESS, TARGET_ESS, Budget
+from scipy import special
+from ...transport.fit import blank_transport
 from ...model.density import Density
 from ...model.job import Job
 from ..kernel import kernel_for
 from ..modes import find_modes
-from ..partition import NEGLIGIBLE_SHARE, Masses
+from ..partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Masses
 from ..posterior import Posterior, ReferenceMethod, Request, pool
 from ..problems import Problem
-from .chains import MAX_DIVERGENCE_RATE, Chains
+from .chains import Chains
 from .masses import unweighed, weigh
+from .tuning import improve, pace, tune, unvisited
 
 LOW_ESS = Problem("low_ess", "NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)")
 DIVERGENCES = Problem(
     "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
 )
+UNVISITED = Problem(
+    "unvisited_neck", "NUTS seldom reached a tail of {site} that holds {share:.1%} of the mass"
+)
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
 
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
-_DRAWS_PER_ESS = 2.4  # what whitened NUTS needs for squared deviations
+_MAX_DIVERGENCE_RATE = 3e-3  # three times that at which tuning acts, so that luck seldom decides
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
 _TIMINGS = 20  # of a gradient, since compilation in the background slows most of them
@@ -37,7 +42,7 @@ _NO_ROOM = 1.02  # the budget over what is spent, at which another round would a
 class Nuts(ReferenceMethod):
     name, title = "nuts", "NUTS"
     doubt = ReferenceMethod.doubt + (
-        " Reparameterise (non-centre any hierarchy), or give nuts_reference a larger budget."
+        " Give nuts_reference a larger budget, or reparameterise the model."
     )
 
     def prepare(self, density: Density) -> None:
@@ -48,7 +53,7 @@ class Nuts(ReferenceMethod):
             )
         # In the order of use, with NUTS early because it takes longest.
         density.start_compiling("gradient")
-        kernel_for(density, independent(density.model.example))
+        kernel_for(density, blank_transport(density).stages)
         density.start_compiling("prior", "density", "constrain")
 
     def estimate(self, job: Job, request: Request) -> Posterior:
@@ -65,7 +70,7 @@ class Nuts(ReferenceMethod):
         chains = Chains(job, replace(posterior.state, records=(), gradients=0))
         for mode in range(len(chains.tunings)):
             chains.sample(mode, 100)
-        return sample(chains, posterior.budget, _DRAWS_PER_ESS * posterior.budget.ess)
+        return sample(chains, posterior.budget, DRAWS_PER_ESS * posterior.budget.ess)
 
 
 def start(job: Job, request: Request) -> tuple[Chains, Budget]:
@@ -76,7 +81,7 @@ def start(job: Job, request: Request) -> tuple[Chains, Budget]:
 
 
 def _warn_if_long(density: Density, budget: Budget) -> None:
-    gradients, fastest = _DRAWS_PER_ESS * budget.ess * max(7, 4 * density.dim**0.25), np.inf
+    gradients, fastest = budget.ess * gradients_per_ess(density.dim), np.inf
     for _ in range(_TIMINGS):
         start = time.perf_counter()
         density.at(density.model.example)
@@ -96,11 +101,13 @@ def tune_and_sample(chains: Chains, budget: Budget) -> Posterior:
         return replace(posterior, problems=chains.found.problems)
     with chains.job.progress("Tuning NUTS", "draws") as bar:
         chains.on_draws = bar.update
-        for mode in range(len(chains.tunings)):
-            chains.tune(mode, budget.gradients / 3)
+        shares = special.softmax([shape.log_mass for shape in chains.partition.shapes])
+        for mode, share in enumerate(shares):
+            tune(chains, mode, _ess_worth_tuning_for(share, budget), budget.gradients)
     if len(chains.tunings) > 1 or chains.partition.symmetry:
         chains.reshape_partition(weigh(chains).log_z)
-    return sample(chains, budget, _DRAWS_PER_ESS * budget.ess)
+    budget = budget.at_a_cost_of(pace(chains, int(shares.argmax())).work)
+    return sample(chains, budget, DRAWS_PER_ESS * budget.ess)
 
 
 def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
@@ -111,15 +118,14 @@ def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
         chains.on_draws = bar.update
         while True:
             wanted = min(wanted, budget.draws)
-            _fill(chains, masses.shares * wanted, budget, bar)
+            _fill(chains, masses.shares, wanted, budget, bar)
             masses = weigh(chains) if several else masses
-            # A short run can miss a funnel's neck, so a sign of one asks for full precision.
-            if any(tuning.slowdowns for tuning in chains.tunings):
-                budget = replace(budget, ess=max(budget.ess, budget.cautious_ess))
             posterior = _pool(chains, masses, budget)
             shortfall = max(
                 budget.ess / posterior.ess, (masses.share_se.max() / _TARGET_MASS_SE) ** 2
             )
+            if any(_unvisited(chains, masses)):
+                shortfall = max(shortfall, 2)
             room = min(
                 budget.draws / max(wanted, len(posterior.z)),
                 budget.gradients / max(chains.gradients, 1),
@@ -133,6 +139,10 @@ def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
     return replace(posterior, masses=masses, state=chains.state(is_spent=is_spent)).with_problems(
         problems
     )
+
+
+def _ess_worth_tuning_for(share: float, budget: Budget) -> float:
+    return share * budget.ess if share > NOTABLE_SHARE else 0
 
 
 def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
@@ -149,22 +159,28 @@ def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
 
 
 def _problems(chains: Chains, posterior: Posterior, masses: Masses) -> Iterator[Problem]:
-    ess, full = posterior.ess, min(TARGET_ESS, posterior.budget.ess)
-    # Where steps had to shrink twice, a chain can look sound while it avoids a funnel's neck.
-    slowed = masses.shares @ [tuning.slowdowns > 1 for tuning in chains.tunings]
-    if ess < (needed := full if slowed > 0.05 else min(RELIABLE_ESS, full)):
-        yield LOW_ESS(ess=ess, needed=needed)
+    if posterior.ess < (needed := min(RELIABLE_ESS, posterior.budget.ess)):
+        yield LOW_ESS(ess=posterior.ess, needed=needed)
     counted = np.flatnonzero(masses.shares > NEGLIGIBLE_SHARE).tolist()
     rate = sum(masses.shares[mode] * chains.divergence_rate(mode) for mode in counted)
-    if rate > (MAX_DIVERGENCE_RATE if ess >= full else 0):
+    if rate > _MAX_DIVERGENCE_RATE:
         yield DIVERGENCES(period=1 / rate)
+    yield from _unvisited(chains, masses)
     if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:
         yield UNCERTAIN_MASSES(error=error)
 
 
-def _fill(chains: Chains, counts: np.ndarray, budget: Budget, bar: Any) -> None:
-    """Sample until each mode has its count of draws, or the gradients are spent."""
-    for mode, count in enumerate(counts):
+def _unvisited(chains: Chains, masses: Masses) -> Iterator[Problem]:
+    for mode in np.flatnonzero(masses.shares > NOTABLE_SHARE).tolist():
+        share, coordinate = unvisited(chains, mode)
+        if share:
+            site = chains.job.density.model.site_at(coordinate)
+            yield UNVISITED(share=share * masses.shares[mode], site=site)
+
+
+def _fill(chains: Chains, shares: np.ndarray, wanted: float, budget: Budget, bar: Any) -> None:
+    """Sample until each mode has its share of the draws, or the gradients are spent."""
+    for mode, count in enumerate(shares * wanted):
         for _ in range(50):  # a chain may spend most of its draws in other modes
             have = len(chains.draws_in(mode)[0])
             spent = chains.gradients >= budget.gradients
@@ -175,4 +191,4 @@ def _fill(chains: Chains, counts: np.ndarray, budget: Budget, bar: Any) -> None:
             bar.total = bar.n + int(count - have)
             chains.sample(mode, int(np.ceil(step / NUM_CHAINS)))
             if chains.gradients < budget.gradients / 2:
-                chains.slow_down(mode)
+                improve(chains, mode, _ess_worth_tuning_for(shares[mode], budget))

@@ -11,29 +11,33 @@ from ...effort import NUM_CHAINS
 from ...gaussian import Gaussian
 from ...gaussian.moments import refit
 from ...model.job import Job
-from ...montecarlo import spread_effective_size
+from ...transport.fit import Scouted, first_transport
+from ...transport.necks import Profile
+from ...transport.stages import Transport
 from ..kernel import Segment, feasible_draw, first_step_size, kernel_for
 from ..modes import Modes
 from ..partition import Partition, Shape, degrees_of_freedom
 from ..posterior import Mode
 
-_TARGET_ACCEPTS = (0.8, 0.95, 0.99)  # at first, and after each bout of divergences
-MAX_DIVERGENCE_RATE = 2e-4  # two in a default run
+TARGET_ACCEPTS = (0.8, 0.9, 0.96, 0.99)  # at first, and after each bout of doubt
 _EACH = range(NUM_CHAINS)
 _WARMUP_DRAWS = 100  # as only the step size adapts
-_PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
+PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
 _LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
-_NEARLY_GAUSSIAN = 0.4  # sd of log p − log frame, over the fourth root of the dimension
-_MUCH_WIDER, _RESHAPED = np.log(5), np.log(1.6)  # log factors: between modes, and of a refit
+_MUCH_WIDER = np.log(5)  # one mode than another
 
 
 @dataclass(frozen=True)
 class Tuning:
-    frame: Gaussian
+    frame: Gaussian  # in the model's coordinates
+    transport: Transport  # in which the chains run
     positions: np.ndarray  # of each chain
     step_size: StepSize | None = None  # None before warm-up
-    slowdowns: int = 0  # the times that divergences have raised the target acceptance
-    short: bool = False  # paths, which suits a mode that is close to its frame
+    slowdowns: int = 0  # the times that doubt has raised the target acceptance
+    short: bool = False  # paths, which suits a mode that is close to its transport
+    profiles: tuple[Profile, ...] | None = None  # of its drivers; None before a survey
+    has_drivers: bool = False
+    rebuilt_from: tuple[int, ...] = ()  # the number of draws behind each rebuild of the transport
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Record:
     labels: np.ndarray
     switches: int
     divergences: int
+    gradients: int
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,15 @@ class Chains:
 
     @classmethod
     def start(cls, job: Job, found: Modes) -> Self:
-        def tuning(frame: Gaussian, starts: np.ndarray | None) -> Tuning:
+        def tuning(frame: Gaussian, starts: np.ndarray | None, scouted: Scouted | None) -> Tuning:
             if starts is None:
                 starts = np.array([feasible_draw(job.density, job.rng, frame) for _ in _EACH])
-            return Tuning(frame, starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)])
+            spaced = starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)]
+            if scouted:
+                return Tuning(frame, scouted.transport, spaced, profiles=scouted.profiles, has_drivers=True)
+            return Tuning(frame, first_transport(job.density, job.rng, frame), spaced)
 
-        tunings = map(tuning, (shape.gaussian for shape in found.partition.shapes), found.starts)
+        tunings = map(tuning, (shape.gaussian for shape in found.partition.shapes), found.starts, found.scouted)
         return cls(job, ChainState(found, found.partition, tuple(tunings)))
 
     def state(self, *, is_spent: bool) -> ChainState:
@@ -86,9 +94,9 @@ class Chains:
 
     def mode(self, mode: int) -> Mode:
         shape, frame = self.partition.shapes[mode], self.tunings[mode].frame
-        return Mode(shape, frame, self.draws_in(mode)[0], self._rate(mode, "switches"))
+        return Mode(shape, frame, self.draws_in(mode)[0], self.rate(mode, "switches"))
 
-    def _rate(self, mode: int, events: str) -> float:
+    def rate(self, mode: int, events: str) -> float:
         own = [record for record in self.records if record.source == mode]
         return sum(getattr(r, events) for r in own) / max(sum(len(r.z) for r in own), 1)
 
@@ -102,22 +110,25 @@ class Chains:
         log_p = np.concatenate([[], *(record.log_p[record.labels == mode] for record in usable)])
         return np.concatenate([np.empty((0, self.job.density.dim)), *z]), log_p
 
-    def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, bad: int) -> None:
+    def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, *counts: int) -> None:
+        """`counts` are those of the divergences and the gradients."""
         labels, z, _ = assignment = self.partition.assign(z)
-        self.records.append(Record(source, chain, z, log_p, labels, assignment.switches, bad))
+        self.records.append(Record(source, chain, z, log_p, labels, assignment.switches, *counts))
 
     def _run(self, mode: int, steps: list[StepSize], count: int, **options: Any) -> list[Segment]:
         tuning = self.tunings[mode]
-        nuts = kernel_for(self.job.density, tuning.frame)
+        nuts = kernel_for(self.job.density, stages := tuning.transport.stages)
         segments = nuts.side_by_side(
             lambda chain, rng, z, step: nuts.run(
-                rng, tuning.frame, z, step, count, chain=chain, on_draws=self.on_draws, **options
+                rng, stages, z, step, count, chain=chain, on_draws=self.on_draws, **options
             ),
             _EACH,
             self.job.rng.spawn(NUM_CHAINS),
             tuning.positions,
             steps,
         )
+        from ... import effort
+        if effort.DEBUG=='2': print('ran',count,[s.gradients//count for s in segments],np.exp(segments[0].step_size.log_average).round(3),effort.time.perf_counter()-effort.T0,segments[0].z[-1,-5:].round(2),flush=True)
         self.gradients += sum(segment.gradients for segment in segments)
         positions = np.array([segment.z[-1] for segment in segments])
         if len(self.tunings) > 1:
@@ -126,18 +137,18 @@ class Chains:
                 visited = self.partition.assign(segments[chain].z)
                 own = visited.z[visited.labels == mode]
                 positions[chain] = self.job.rng.choice(own) if len(own) else tuning.positions[chain]
-        self.tunings[mode] = replace(tuning, positions=positions)
+        self.adjust(mode, positions=positions)
         return segments
 
     def _warm_up(self, mode: int) -> None:
         laps = 1 if len(self.tunings) == 1 else 5
         steps = [first_step_size(self.job.density.dim)] * NUM_CHAINS
-        target_accept = _TARGET_ACCEPTS[self.tunings[mode].slowdowns]
+        target_accept = TARGET_ACCEPTS[self.tunings[mode].slowdowns]
         for _ in range(laps):
             segments = self._run(mode, steps, _WARMUP_DRAWS // laps, target_accept=target_accept)
             steps = [segment.step_size for segment in segments]
         size = np.exp(np.median([step.log_average for step in steps]))
-        self.tunings[mode] = replace(self.tunings[mode], step_size=StepSize.of(min(size, 1.5)))
+        self.adjust(mode, step_size=StepSize.of(min(size, 1.5)))
 
     def sample(self, mode: int, count: int) -> None:
         """`count` more draws in each chain of a mode."""
@@ -149,41 +160,19 @@ class Chains:
             steps: list = [tuning.step_size] * NUM_CHAINS
             segments = self._run(mode, steps, min(lap, count - done), short=tuning.short)
             for chain, segment in enumerate(segments):
-                self.record(mode, chain, segment.z, segment.log_p, segment.divergences)
+                self.record(mode, chain, *segment[:4])
 
-    def _restart(self, mode: int, **changes: Any) -> None:
-        self.tunings[mode] = replace(self.tunings[mode], step_size=None, short=False, **changes)
+    def adjust(self, mode: int, **changes: Any) -> None:
+        self.tunings[mode] = replace(self.tunings[mode], **changes)
+
+    def restart(self, mode: int, **changes: Any) -> None:
+        """Discard the draws of the mode's chains, which warm up again with these settings."""
+        self.adjust(mode, step_size=None, short=False, **changes)
         self.records = [record for record in self.records if record.source != mode]
-
-    def tune(self, mode: int, max_gradients: float) -> None:
-        """Sample, and start again in a better frame or with smaller steps, until neither helps."""
-        for count in _PILOT_DRAWS:
-            self.sample(mode, count)
-            (z, log_p), tuning = self.draws_in(mode), self.tunings[mode]
-            if len(z) < count or self.gradients > max_gradients:
-                return
-            ess = float(np.median(spread_effective_size(tuning.frame.whiten(z).T)))
-            frame = refit(tuning.frame, z, ess)
-            if np.abs(tuning.frame.log_stretches(frame)).max() > _RESHAPED:
-                self._restart(mode, frame=frame)
-            elif not self.slow_down(mode):
-                misfit = np.std(log_p - tuning.frame.log_density(z)) / tuning.frame.dim**0.25
-                short = misfit < _NEARLY_GAUSSIAN and not tuning.slowdowns
-                self.tunings[mode] = replace(tuning, short=bool(short))
-                return
-        self.sample(mode, _PILOT_DRAWS[0])
-
-    def slow_down(self, mode: int) -> bool:
-        """Discard the mode's draws and take smaller steps, if it diverges and that may help."""
-        slowdowns = self.tunings[mode].slowdowns + 1
-        if slowdowns == len(_TARGET_ACCEPTS) or self.divergence_rate(mode) <= MAX_DIVERGENCE_RATE:
-            return False
-        self._restart(mode, slowdowns=slowdowns)
-        return True
 
     def divergence_rate(self, mode: int) -> float:
         """Of the divergences that point to a region no chain explores."""
-        rate = self._rate(mode, "divergences")
+        rate = self.rate(mode, "divergences")
         return rate if rate and not self._has_obstacle(mode) else 0.0
 
     def _has_obstacle(self, mode: int) -> bool:
@@ -205,7 +194,7 @@ class Chains:
         shapes, symmetry = [], self.partition.symmetry
         for mode, shape in enumerate(self.partition.shapes):
             z = self.draws_in(mode)[0]
-            if len(z) >= _PILOT_DRAWS[0] and np.isfinite(log_masses[mode]):
+            if len(z) >= PILOT_DRAWS[0] and np.isfinite(log_masses[mode]):
                 gaussian = refit(self.tunings[mode].frame, z)
                 pivot = symmetry.pivot(z) if symmetry else None
                 shape = Shape(gaussian, log_masses[mode], pivot, degrees_of_freedom(gaussian, z))
@@ -213,4 +202,4 @@ class Chains:
         self.partition = Partition(tuple(shapes), symmetry)
         records, self.records = self.records, []
         for old in records:
-            self.record(old.source, old.chain, old.z, old.log_p, old.divergences)
+            self.record(old.source, old.chain, old.z, old.log_p, old.divergences, old.gradients)

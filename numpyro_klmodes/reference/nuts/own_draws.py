@@ -63,7 +63,7 @@ def _adopt(chains: Chains, z: np.ndarray) -> Problem | None:
     if not _scores_vanish(white, frame.pull(gradients)):
         return OTHER_DENSITY
     for chain, rows in enumerate(np.split(np.arange(len(z)), NUM_CHAINS)):
-        chains.record(0, chain, z[rows], log_p[rows], 0)
+        chains.record(0, chain, z[rows], log_p[rows], 0, 0)
     return None
 
 

@@ -1,0 +1,137 @@
+"""Acting on doubt: a better frame, other coordinates, smaller steps, and a probe of the necks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import effort
+from ...effort import DENSE_LIMIT, NUM_CHAINS
+from ...gaussian.moments import refit
+from ...montecarlo import spread_effective_size
+from ...transport.fit import Cloud, Survey, best_centring, full_transport, refitted
+from ...transport.stages import Stages
+from .chains import PILOT_DRAWS, TARGET_ACCEPTS, Chains
+from .masses import log_mass
+
+_RARE_DIVERGENCES = 1e-3  # a rate that is left alone
+_NEARLY_GAUSSIAN = 0.4  # sd of log p − log q, over the fourth root of the dimension
+_RESHAPED = np.log(1.6)  # by a refit
+_SLOW = 5.0  # gradients for each effective draw, over those that a Gaussian takes
+_WORSE = 1.5  # cost of new coordinates, relative to the old, at which those come back
+_DIVERGENCE_COST = 100  # so that one in a hundred doubles it
+_MOST_PILOT_GRADIENTS = 1 / 3  # of the budget; and a half, for starting again at all
+
+
+class Pace(NamedTuple):
+    ess: float  # the least of any coordinate
+    gradients: float  # for each unit of it
+    work: float
+
+
+def tune(chains: Chains, mode: int, wanted_ess: float, gradients: float) -> None:
+    """Sample, and start again with better settings, until none helps."""
+    for attempt, count in enumerate(PILOT_DRAWS):
+        chains.sample(mode, count)
+        z, log_p = chains.draws_in(mode)
+        if len(z) < count or chains.gradients > _MOST_PILOT_GRADIENTS * gradients:
+            return
+        if not attempt and _reframe(chains, mode):
+            continue
+        if not (improve(chains, mode, wanted_ess) or (attempt and _reframe(chains, mode))):
+            tuning = chains.tunings[mode]
+            misfit = np.std(log_p - tuning.transport.log_density(z)) / z.shape[1] ** 0.25
+            chains.adjust(mode, short=bool(misfit < _NEARLY_GAUSSIAN and not tuning.slowdowns))
+            return
+    chains.sample(mode, PILOT_DRAWS[0])
+
+
+def _reframe(chains: Chains, mode: int) -> bool:
+    """Start again if the draws have another shape than the frame."""
+    job, tuning, z = chains.job, chains.tunings[mode], chains.draws_in(mode)[0]
+    if tuning.rebuilt_from:
+        return False
+    frame, inside = tuning.transport.frame, tuning.transport.outer.whiten(z)
+    ess = float(np.median(spread_effective_size(frame.whiten(inside).T)))
+    if np.abs(frame.log_stretches(refit(frame, inside, ess))).max() <= _RESHAPED:
+        return False
+    transport = refitted(job.density, job.rng, tuning.transport, z, ess)
+    chains.restart(mode, frame=refit(tuning.frame, z, ess), transport=transport)
+    return True
+
+
+def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
+    """Whether the mode's draws gave reason to start again."""
+    tuning, z = chains.tunings[mode], chains.draws_in(mode)[0]
+    if len(z) < PILOT_DRAWS[0]:
+        return False
+    rate = chains.divergence_rate(mode)
+    diverges = rate > _RARE_DIVERGENCES and rate * len(z) > 1.5
+    density, (ess, cost, work) = chains.job.density, pace(chains, mode)
+    work_left = work * (wanted_ess - ess)
+    is_slow = cost > _SLOW * effort.gradients_per_ess(density.dim) and work_left > effort.rebuild_work(density) * (1 + len(tuning.rebuilt_from))
+    if wanted_ess and tuning.profiles is None and not is_slow:
+        survey(chains, mode, tuning.transport.outer)
+    # With no driver to blame, a smaller step is the cheaper thing to try.
+    is_bent = diverges and bool(chains.tunings[mode].has_drivers or tuning.slowdowns) and not tuning.rebuilt_from
+    if effort.DEBUG: print("improve", mode, len(z), "ess", round(ess), "cost", round(cost), "div", round(rate,4), is_slow, unvisited(chains, mode), "step", np.exp(tuning.step_size.log_size).round(2), tuning.slowdowns, round(effort.time.perf_counter()-effort.T0,1), flush=True)
+    knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(tuning.rebuilt_from, default=0)
+    if wanted_ess and knows_more and (is_slow or is_bent or unvisited(chains, mode)[0]):
+        return _rebuild(chains, mode)
+    return diverges and _slow_down(chains, mode)
+
+
+def pace(chains: Chains, mode: int) -> Pace:
+    z = chains.draws_in(mode)[0]
+    ess = float(spread_effective_size(z.T).min()) if len(z) else 1.0
+    gradients = chains.rate(mode, "gradients") * len(z) / ess
+    return Pace(ess, gradients, gradients * (chains.job.density.work + effort.LEAPFROG_WORK))
+
+
+def survey(chains: Chains, mode: int, outer: Stages | None) -> Survey:
+    """Under the centring `outer`, or else the one that measures best."""
+    density, cloud = chains.job.density, Cloud.of(chains.job.density, chains.draws_in(mode)[0])
+    outer = best_centring(density, cloud) if outer is None else outer
+    found = Survey.of(density, chains.job.rng, outer, cloud, lambda z: chains.partition.assign(z).is_in(mode))
+    profiles = found.profiles(density, lambda: log_mass(chains, mode)[0])
+    chains.adjust(mode, profiles=profiles, has_drivers=bool(len(found.marginal.drivers)))
+    return found
+
+
+def unvisited(chains: Chains, mode: int) -> tuple[float, int]:
+    """A notable share of the mode that lies beyond its draws, or zero; and along which coordinate."""
+    z, profiles = chains.draws_in(mode)[0], chains.tunings[mode].profiles or ()
+    return max(((each.unvisited(z), each.coordinate) for each in profiles if len(z)), default=(0.0, 0))
+
+
+def _rebuild(chains: Chains, mode: int) -> bool:
+    """Try a transport with every stage, and go back if it samples clearly worse."""
+    job, least = chains.job, 3 * min(chains.job.density.dim, DENSE_LIMIT) // NUM_CHAINS
+    count = max(least, PILOT_DRAWS[1])
+    if (lacking := count - len(chains.draws_in(mode)[0]) // NUM_CHAINS) > 0:
+        chains.sample(mode, lacking)
+    z, found = chains.draws_in(mode)[0], survey(chains, mode, None)
+    chains.adjust(mode, rebuilt_from=(*chains.tunings[mode].rebuilt_from, len(z)))
+
+    def cost() -> float:
+        return pace(chains, mode).gradients * (1 + _DIVERGENCE_COST * chains.divergence_rate(mode))
+
+    # Draws that keep out of a neck look better than they are.
+    old_cost = np.inf if unvisited(chains, mode)[0] else cost()
+    tuning, records = chains.tunings[mode], chains.records[:]
+    if effort.DEBUG: print("surveyed", [len(v) for v in found.walks], effort.time.perf_counter()-effort.T0)
+    transport = full_transport(job.density, job.rng, found)
+    if effort.DEBUG: print("built", [type(m).__name__ for m in transport.stages.maps], transport.margins and len(transport.margins.columns), effort.time.perf_counter()-effort.T0)
+    chains.restart(mode, frame=refit(tuning.frame, z), transport=transport, slowdowns=1)
+    chains.sample(mode, PILOT_DRAWS[1])
+    if effort.DEBUG: print("rebuilt", old_cost, "->", cost(), effort.time.perf_counter()-effort.T0)
+    if len(chains.draws_in(mode)[0]) >= PILOT_DRAWS[0] and cost() < _WORSE * old_cost:
+        return True
+    chains.tunings[mode], chains.records = tuning, records
+    return False
+
+
+def _slow_down(chains: Chains, mode: int) -> bool:
+    if (slowdowns := chains.tunings[mode].slowdowns + 1) == len(TARGET_ACCEPTS):
+        return False
+    chains.restart(mode, slowdowns=slowdowns)
+    return True
