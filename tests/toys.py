@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 from scipy import special, stats
 
 from numpyro_klmodes.checks.base import Check, Fault, Measurement
+from numpyro_klmodes.gaussian.coordinates import Image
 from numpyro_klmodes.gaussian.moments import moments_of
 from numpyro_klmodes.guides.fitted import FittedGuide
 from numpyro_klmodes.model.density import Density
@@ -95,13 +96,15 @@ class NonCentred(NamedTuple):
         return z / self._factors(z[..., :1])
 
     def log_jacobian(self, white):
-        return (np if isinstance(white, np.ndarray) else jnp).log(self.sd) + self.sd * white[
-            ..., 0
-        ] / 2
+        log = np.log if isinstance(white, np.ndarray) else jnp.log
+        return log(self.sd) + self.sd * white[..., 0] / 2
 
-    def pull_back(self, white, gradient):
-        pulled = gradient * self._factors(self.sd * white[:1])
-        return pulled + np.array([1, 0]) * self.sd / 2 * (pulled[1] * white[1] + 1)
+    def image(self, white):
+        def pull_back(gradient):
+            pulled = gradient * self._factors(self.sd * white[:1])
+            return pulled + np.array([1, 0]) * self.sd / 2 * (pulled[1] * white[1] + 1)
+
+        return Image(self.colour(white), self.log_jacobian(white), pull_back)
 
     def as_argument(self):
         return NonCentred(np.float64(self.sd))

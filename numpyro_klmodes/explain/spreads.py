@@ -7,7 +7,7 @@ import numpy as np
 from .. import effort
 from ..checks.pairing import Pairing
 from ..transport.drivers import find_drivers, normal_scores
-from ..transport.fit import Cloud
+from ..transport.clouds import Cloud
 from ..transport.hierarchy import hierarchy_of
 
 _NOTABLE = 0.1  # a driver's strength, which is about the nats that a Gaussian loses to it

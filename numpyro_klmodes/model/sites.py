@@ -29,6 +29,7 @@ class Latent(Site):
     is_real: bool  # otherwise its coordinates are logarithms or logits
     is_probability: bool
     is_interval: bool
+    is_ordered: bool  # so that all but its first coordinate are logarithms of gaps
     is_circular: bool
     is_partly_masked: bool
     has_proper_prior: bool
@@ -46,6 +47,7 @@ class Latent(Site):
             is_real=support in (constraints.real, constraints.ordered_vector),
             is_probability=support is constraints.unit_interval,
             is_interval=isinstance(support, constraints.interval),
+            is_ordered=support in (constraints.ordered_vector, constraints.positive_ordered_vector),
             is_circular=support is constraints.circular,
             is_partly_masked=any(not isinstance(mask, bool) for mask in masks),
             has_proper_prior=not (masks or is_flat),

@@ -9,7 +9,9 @@ import numpy as np
 from ..compat.step_size import StepSize
 from ..effort import MAX_CANDIDATES, SEARCH_ROUNDS
 from ..gaussian import Gaussian
-from ..transport.fit import Scouted, blank_transport, first_transport
+from ..transport.scouting import Scouted
+from ..transport.choose import blank_transport
+from ..transport.choose import first_transport
 from ..transport.stages import Stages
 from ..gaussian.moments import refit
 from ..model.job import Job

@@ -20,7 +20,8 @@ from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
 from ..model.job import Job
 from ..model.starts import Starts
 from ..model.symmetry import find_symmetry
-from ..transport.fit import Scouted, scout
+from ..transport.scouting import Scouted
+from ..transport.scouting import scout
 from ..transport.stages import PulledBack
 from .improper import runaway_sites
 from .partition import Shape
@@ -79,7 +80,7 @@ class Search:
         is_funnel = self._smooth and not (self.runaway_sites or self.symmetry)
         if is_large and is_funnel and (result := scout(self._density, self._rng, self.best.gaussian)):
             (found, self._leads_into_funnel), slack = result, self.best.slack
-            self.candidates = [Candidate(found.gaussian, found.elbo, slack=slack, scouted=found)]
+            self.candidates = [Candidate(found.gaussian, found.log_mass, slack=slack, scouted=found)]
 
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)

@@ -13,7 +13,10 @@ from ..guides.fitted import FittedGuide
 from ..guides.layouts import GaussianLayout
 from ..guides.sampler import GuideDraws, GuideSampler, Score, set_up
 from ..model.density import Density
-from ..transport.fit import Cloud, Survey, best_centring, full_transport
+from ..transport.clouds import Cloud
+from ..transport.survey import Survey
+from ..transport.choose import best_survey
+from ..transport.choose import full_transport
 from ..transport.stages import Transport
 from ..model.job import Job
 from ..reference.posterior import Posterior
@@ -47,9 +50,8 @@ class Task:
         if posterior.method.is_approximate:
             return None
         cloud = Cloud.of(density, posterior.z)
-        outer = best_centring(density, cloud)
-        survey = Survey.of(density, rng, outer, cloud, lambda z: posterior.assign(z).labels >= 0)
-        return full_transport(density, rng, survey)
+        survey = best_survey(density, rng, cloud, lambda z: posterior.assign(z).labels >= 0)
+        return full_transport(survey, rng, cloud)
 
 
 def draws_at(density: Density, z: np.ndarray, log_q: np.ndarray, score: Score | None) -> GuideDraws:

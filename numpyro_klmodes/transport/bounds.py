@@ -1,6 +1,7 @@
-"""Entries between two bounds, on their own scale except right next to the bounds.
+"""Bounded entries on their own scale, except right next to a bound.
 
-The logit bends whatever is linear in such entries, as a random walk over them is.
+A logit or a logarithm bends whatever is linear in them, as a random walk over entries between two
+bounds is, or an ordered vector in its gaps.
 """
 
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,6 @@ from ..gaussian import Gaussian
 from ..gaussian.coordinates import Image
 from .hinges import namespace, places_of, with_columns
 
-_SOFTNESS = 3.0  # an edge's width in conditional sds, as many entries may meet it at once
 _WIDTHS = 1e-4, 0.25  # of an edge, as a share of the interval
 
 
@@ -26,7 +26,7 @@ class SoftEdges(NamedTuple):
     @classmethod
     def around(cls, frame: Gaussian, columns: np.ndarray) -> Self:
         share = special.expit(frame.loc[columns])
-        widths = np.clip(_SOFTNESS * share * (1 - share) * frame.conditional_sd[columns], *_WIDTHS)
+        widths = np.clip(share * (1 - share) * frame.conditional_sd[columns], *_WIDTHS)
         return cls(*places_of(columns, frame.dim), widths)
 
     def image(self, white: Any) -> Image:
@@ -53,10 +53,47 @@ class SoftEdges(NamedTuple):
         return self
 
 
+class SoftFloors(NamedTuple):
+    """Gives the logarithm of its input, rounded off over `widths` at 0."""
+
+    columns: Any
+    places: Any
+    widths: Any
+
+    @classmethod
+    def around(cls, frame: Gaussian, columns: np.ndarray) -> Self:
+        widths = np.exp(frame.loc[columns]) * frame.conditional_sd[columns].clip(*_WIDTHS)
+        return cls(*places_of(columns, frame.dim), widths)
+
+    def image(self, white: Any) -> Image:
+        xp, above = namespace(white), white[..., self.columns] / self.widths
+        log_value = _log_softplus(above) + xp.log(self.widths)
+        log_slope = -xp.logaddexp(-above, 0.0) - log_value
+
+        def pull_back(gradient: Any) -> Any:
+            pulled = (gradient[..., self.columns] - 1) * xp.exp(log_slope)
+            return with_columns(gradient, self.places, pulled + (1 - xp.tanh(above / 2)) / 2 / self.widths)
+
+        return Image(with_columns(white, self.places, log_value), xp.sum(log_slope, axis=-1), pull_back)
+
+    def whiten(self, z: Any) -> Any:
+        xp = namespace(z)
+        value = xp.exp(z[..., self.columns])
+        return with_columns(z, self.places, value + self.widths * xp.log(-xp.expm1(-value / self.widths)))
+
+    def as_argument(self) -> Self:
+        return self
+
+
+def _log_softplus(x: Any) -> Any:
+    xp = namespace(x)
+    return xp.where(x < -15, x, xp.log(xp.logaddexp(xp.maximum(x, -15), 0.0)))
+
+
 def _log_ramp(near: Any, far: Any) -> tuple[Any, Any]:
     """log(softplus(near) − softplus(−far)), and its derivative as `near` grows and `far` shrinks."""
     xp = namespace(near)
     # The difference is a softplus too, and in this form nothing cancels.
     inner = near + xp.log(-xp.expm1(-near - far)) - xp.logaddexp(-far, 0.0)
-    log_ramp = xp.where(inner < -15, inner, xp.log(xp.logaddexp(xp.maximum(inner, -15), 0.0)))
+    log_ramp = _log_softplus(inner)
     return log_ramp, xp.exp(-xp.logaddexp(-inner, 0.0) - xp.logaddexp(-far, 0.0) - log_ramp)

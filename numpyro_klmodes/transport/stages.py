@@ -36,9 +36,8 @@ class Stages(NamedTuple):
     def as_argument(self) -> "Stages":
         return Stages(tuple(stage.as_argument() for stage in self.maps))
 
-    def seen_from_inside(self, z: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        white = self.whiten(z)
-        return white, self.image(white).pull_back(gradients)
+    def then(self, outer: "Stages") -> "Stages":
+        return Stages((*self.maps, *outer.maps))
 
 
 class Transport(NamedTuple):

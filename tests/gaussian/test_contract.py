@@ -101,7 +101,7 @@ def test_smooth_coordinates_pull_gradients_back(name):
         return coordinates.colour(rows) @ gradient + coordinates.log_jacobian(rows)
 
     exact = derivative(log_p, white)
-    np.testing.assert_allclose(coordinates.pull_back(white, gradient), exact, 1e-5, 1e-6)
+    np.testing.assert_allclose(coordinates.image(white).pull_back(gradient), exact, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("dim", [DIM, 600])  # on both sides of the dense limit
@@ -112,7 +112,8 @@ def test_a_gaussian_is_the_same_in_compiled_code(dim):
     gaussian = LowRank(-left, left, axes, np.array([5.0, 0.1]), right)
 
     def all_three(each):
-        return each.colour(white), each.log_jacobian(white), each.pull_back(white, gradient)
+        z, log_jacobian, pull_back = each.image(white)
+        return z, log_jacobian, pull_back(gradient)
 
     with jax.enable_x64():
         compiled = jax.jit(all_three)(gaussian.as_argument())

@@ -97,7 +97,7 @@ def test_banana_is_one_mode():
         numpyro.sample("y", dist.Normal(x**2 / 2, 0.5))
 
     # It needs about 100,000 draws, so the default budget falls short in one run of five.
-    found = reference(model, max_draws=400_000, max_gradients=16_000_000)
+    found = reference(model)
     assert len(found.modes) == 1
     assert found.reliable
     assert_moments(found.samples["y"], 2.0, np.sqrt(8.25), kurtosis=15)
@@ -111,10 +111,8 @@ def test_funnel_is_one_mode_and_a_plainly_wrong_guide_still_fails(model):
     report = compare(model, [AutoNormal])["AutoNormal"]
     assert len(report.modes) == 1
     assert report.verdict == "unreliable"
-    if report.reference.reliable:
-        assert_evidence(report.reference, model.log_evidence)
-    else:
-        assert "reference_unreliable" in codes(report)
+    assert report.reference.reliable
+    assert_evidence(report.reference, model.log_evidence)
 
 
 def test_a_spent_budget_is_reported():

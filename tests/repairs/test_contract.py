@@ -21,26 +21,28 @@ from ..helpers import density_model, equicorrelated
 MODELS = {
     "one": lambda: klm.models.correlated_gaussian(equicorrelated(0.5, 30)),
     "modes": klm.models.two_component_mixture,
+    "funnel": klm.models.funnel,
 }
 
 
 @cache
 def task_for(name):
     job = toys.job_for(MODELS[name]())
-    return Task(job, method_for("local", job.density).estimate(job, Request()))
+    return Task(job, method_for("nuts" if name == "funnel" else "local", job.density).estimate(job, Request()))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, toys.STUDENT], ids=lambda family: family.name)
 def test_a_candidate_is_its_guide(family):
     assert family.cures <= set(CAUSES)
-    task = task_for("modes" if "modes" in family.cures or family is toys.STUDENT else "one")
-    candidate, rng = next(family.build(task)), task.job.rng
+    names = ["modes" if "modes" in family.cures or family is toys.STUDENT else "one", "funnel"]
+    name, candidate = next((n, c) for n in names for c in family.build(task_for(n)))
+    rng = task_for(name).job.rng
     guide = candidate.as_guide()
     tried, final = candidate.draw(rng, 4000), guide.draw(rng, 4000)
     assert guide.divergence == candidate.divergence
     for ours, theirs in ((tried.log_q, final.log_q), (tried.z.sum(axis=1), final.z.sum(axis=1))):
         assert stats.ks_2samp(ours, theirs).pvalue > 1e-5
-    if "modes" in family.cures:
+    if "modes" in family.cures and name == "modes":
         assert np.mean(final.z > 0) == pytest.approx(0.6, abs=4.5 * np.sqrt(0.24 / 4000))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...effort import DRAWS_PER_ESS, gradients_per_ess, MAX_NUTS_LATENTS, NUM_CHAINS, RELIABLE_ESS, TARGET_ESS, Budget
 from scipy import special
-from ...transport.fit import blank_transport
+from ...transport.choose import blank_transport
 from ...model.density import Density
 from ...model.job import Job
 from ..kernel import kernel_for
@@ -27,7 +27,7 @@ DIVERGENCES = Problem(
     "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
 )
 UNVISITED = Problem(
-    "unvisited_neck", "NUTS seldom reached a tail of {site} that holds {share:.1%} of the mass"
+    "unvisited_tail", "NUTS seldom reached a tail of {site} that holds {share:.1%} of the mass"
 )
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
 

@@ -6,13 +6,15 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
+from ... import effort
 from ...compat.step_size import StepSize
 from ...effort import NUM_CHAINS
 from ...gaussian import Gaussian
 from ...gaussian.moments import refit
 from ...model.job import Job
-from ...transport.fit import Scouted, first_transport
-from ...transport.necks import Profile
+from ...transport.scouting import Scouted
+from ...transport.choose import first_transport
+from ...transport.profiles import Profile
 from ...transport.stages import Transport
 from ..kernel import Segment, feasible_draw, first_step_size, kernel_for
 from ..modes import Modes
@@ -36,7 +38,7 @@ class Tuning:
     slowdowns: int = 0  # the times that doubt has raised the target acceptance
     short: bool = False  # paths, which suits a mode that is close to its transport
     profiles: tuple[Profile, ...] | None = None  # of its drivers; None before a survey
-    has_drivers: bool = False
+    drivers: tuple[int, ...] = ()
     rebuilt_from: tuple[int, ...] = ()  # the number of draws behind each rebuild of the transport
 
 
@@ -82,7 +84,7 @@ class Chains:
                 starts = np.array([feasible_draw(job.density, job.rng, frame) for _ in _EACH])
             spaced = starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)]
             if scouted:
-                return Tuning(frame, scouted.transport, spaced, profiles=scouted.profiles, has_drivers=True)
+                return Tuning(frame, scouted.transport, spaced, slowdowns=1, rebuilt_from=(effort.SCOUTING_DRAWS * frame.dim,), profiles=scouted.profiles, drivers=tuple(scouted.drivers))
             return Tuning(frame, first_transport(job.density, job.rng, frame), spaced)
 
         tunings = map(tuning, (shape.gaussian for shape in found.partition.shapes), found.starts, found.scouted)
@@ -127,7 +129,6 @@ class Chains:
             tuning.positions,
             steps,
         )
-        from ... import effort
         if effort.DEBUG=='2': print('ran',count,[s.gradients//count for s in segments],np.exp(segments[0].step_size.log_average).round(3),effort.time.perf_counter()-effort.T0,segments[0].z[-1,-5:].round(2),flush=True)
         self.gradients += sum(segment.gradients for segment in segments)
         positions = np.array([segment.z[-1] for segment in segments])

@@ -14,6 +14,7 @@ from ..posterior import Posterior, Request
 from ..problems import Problem
 from . import Nuts, sample, start, tune_and_sample
 from .chains import Chains
+from .tuning import probe, unvisited
 
 DIVERGED = Problem("divergences", "it has divergent transitions")
 OUTSIDE_SUPPORT = Problem("outside_support", "some of its draws lie outside the model's support")
@@ -23,6 +24,7 @@ SEVERAL_MODES = Problem(
     "not by mass",
 )
 POOR_MIXING = Problem("low_ess", "it is too short, or its chains disagree or mix poorly")
+UNVISITED = Problem("unvisited_tail", "it seldom reached a tail of {site} that holds {share:.1%} of the mass")
 OTHER_DENSITY = Problem(
     "other_density", "its draws do not follow this model's density with this data"
 )
@@ -64,6 +66,10 @@ def _adopt(chains: Chains, z: np.ndarray) -> Problem | None:
         return OTHER_DENSITY
     for chain, rows in enumerate(np.split(np.arange(len(z)), NUM_CHAINS)):
         chains.record(0, chain, z[rows], log_p[rows], 0, 0)
+    probe(chains, 0, chains.tunings[0].transport.outer)
+    if (tail := unvisited(chains, 0))[0]:
+        chains.restart(0)
+        return UNVISITED(share=tail[0], site=chains.job.density.model.site_at(tail[1]))
     return None
 
 

@@ -8,8 +8,14 @@ from ... import effort
 from ...effort import DENSE_LIMIT, NUM_CHAINS
 from ...gaussian.moments import refit
 from ...montecarlo import spread_effective_size
-from ...transport.fit import Cloud, Survey, best_centring, full_transport, refitted
+from ...transport.clouds import Cloud
+from ...transport.survey import Survey
+from ...transport.choose import best_survey
+from ...transport.choose import full_transport
+from ...transport.choose import refitted
+from ...transport.choose import completed
 from ...transport.stages import Stages
+from ...transport.spreads import Spreads
 from .chains import PILOT_DRAWS, TARGET_ACCEPTS, Chains
 from .masses import log_mass
 
@@ -70,13 +76,13 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
     work_left = work * (wanted_ess - ess)
     is_slow = cost > _SLOW * effort.gradients_per_ess(density.dim) and work_left > effort.rebuild_work(density) * (1 + len(tuning.rebuilt_from))
     if wanted_ess and tuning.profiles is None and not is_slow:
-        survey(chains, mode, tuning.transport.outer)
+        probe(chains, mode, tuning.transport.outer)
     # With no driver to blame, a smaller step is the cheaper thing to try.
-    is_bent = diverges and bool(chains.tunings[mode].has_drivers or tuning.slowdowns) and not tuning.rebuilt_from
+    is_bent = diverges and bool(chains.tunings[mode].drivers or tuning.slowdowns) and not tuning.rebuilt_from
     if effort.DEBUG: print("improve", mode, len(z), "ess", round(ess), "cost", round(cost), "div", round(rate,4), is_slow, unvisited(chains, mode), "step", np.exp(tuning.step_size.log_size).round(2), tuning.slowdowns, round(effort.time.perf_counter()-effort.T0,1), flush=True)
     knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(tuning.rebuilt_from, default=0)
-    if wanted_ess and knows_more and (is_slow or is_bent or unvisited(chains, mode)[0]):
-        return _rebuild(chains, mode)
+    if wanted_ess and knows_more and (is_slow or is_bent or unvisited(chains, mode)[0]) and _rebuild(chains, mode):
+        return True
     return diverges and _slow_down(chains, mode)
 
 
@@ -87,14 +93,18 @@ def pace(chains: Chains, mode: int) -> Pace:
     return Pace(ess, gradients, gradients * (chains.job.density.work + effort.LEAPFROG_WORK))
 
 
-def survey(chains: Chains, mode: int, outer: Stages | None) -> Survey:
-    """Under the centring `outer`, or else the one that measures best."""
-    density, cloud = chains.job.density, Cloud.of(chains.job.density, chains.draws_in(mode)[0])
-    outer = best_centring(density, cloud) if outer is None else outer
-    found = Survey.of(density, chains.job.rng, outer, cloud, lambda z: chains.partition.assign(z).is_in(mode))
-    profiles = found.profiles(density, lambda: log_mass(chains, mode)[0])
-    chains.adjust(mode, profiles=profiles, has_drivers=bool(len(found.marginal.drivers)))
-    return found
+def probe(chains: Chains, mode: int, outer: Stages | None) -> tuple[Survey, Cloud]:
+    """Find the mode's profiles, under the centring `outer` or else the one that measures best."""
+    density, rng = chains.job.density, chains.job.rng
+    cloud = Cloud.of(density, chains.draws_in(mode)[0])
+
+    def belong(z: np.ndarray) -> np.ndarray:
+        return chains.partition.assign(z).is_in(mode)
+
+    survey = best_survey(density, rng, cloud, belong) if outer is None else Survey.of(density, rng, outer, cloud, belong)
+    profiles = survey.profiles(lambda: log_mass(chains, mode)[0])
+    chains.adjust(mode, profiles=profiles, drivers=tuple(survey.marginal.drivers))
+    return survey, cloud
 
 
 def unvisited(chains: Chains, mode: int) -> tuple[float, int]:
@@ -109,18 +119,24 @@ def _rebuild(chains: Chains, mode: int) -> bool:
     count = max(least, PILOT_DRAWS[1])
     if (lacking := count - len(chains.draws_in(mode)[0]) // NUM_CHAINS) > 0:
         chains.sample(mode, lacking)
-    z, found = chains.draws_in(mode)[0], survey(chains, mode, None)
-    chains.adjust(mode, rebuilt_from=(*chains.tunings[mode].rebuilt_from, len(z)))
+    z, old = chains.draws_in(mode)[0], chains.tunings[mode]
+    survey, cloud = probe(chains, mode, None)
+    chains.adjust(mode, rebuilt_from=(*old.rebuilt_from, len(z)))
+    transports = [full_transport(survey, job.rng, cloud)]
+    if old.drivers and any(isinstance(stage, Spreads) for stage in old.transport.outer.maps):
+        transports.append(completed(job.density, job.rng, old.transport.outer, cloud, np.array(old.drivers)))
+    departures = [cloud.inside(each.stages).departure() for each in (*transports, old.transport)]
+    transport, is_blocked = transports[np.argmin(departures[:-1])], unvisited(chains, mode)[0] > 0
+    if effort.DEBUG: print("built", departures, [type(m).__name__ for m in transport.stages.maps], effort.time.perf_counter()-effort.T0)
+    if min(departures[:-1]) > _WORSE * departures[-1] and not is_blocked:
+        return False
 
     def cost() -> float:
         return pace(chains, mode).gradients * (1 + _DIVERGENCE_COST * chains.divergence_rate(mode))
 
     # Draws that keep out of a neck look better than they are.
-    old_cost = np.inf if unvisited(chains, mode)[0] else cost()
+    old_cost = np.inf if is_blocked else cost()
     tuning, records = chains.tunings[mode], chains.records[:]
-    if effort.DEBUG: print("surveyed", [len(v) for v in found.walks], effort.time.perf_counter()-effort.T0)
-    transport = full_transport(job.density, job.rng, found)
-    if effort.DEBUG: print("built", [type(m).__name__ for m in transport.stages.maps], transport.margins and len(transport.margins.columns), effort.time.perf_counter()-effort.T0)
     chains.restart(mode, frame=refit(tuning.frame, z), transport=transport, slowdowns=1)
     chains.sample(mode, PILOT_DRAWS[1])
     if effort.DEBUG: print("rebuilt", old_cost, "->", cost(), effort.time.perf_counter()-effort.T0)

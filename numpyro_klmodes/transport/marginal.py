@@ -5,6 +5,8 @@ Gaussian is a lower bound on the drivers' marginal density: mass that it shows i
 """
 
 from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,10 +28,6 @@ _SOUND = 2.0  # nats of misfit, in few dimensions
 _FIRST_GUESS, _HIDDEN = 0.5, 8  # a driver's sd: at most, and relative to what a Gaussian sees of it
 _NEARBY, _CHECKED = 0.05, 64  # sds, for derivatives; and draws, for an ELBO
 _VALLEY = 2.0  # nats
-_SLIDE, _SLID_DRAWS = np.sinh(np.linspace(-4.2, 4.2, 57)), 5  # out to 33 sds
-_EDGES = np.array([0.0, 0.002, 0.01])  # shares of the draws, at which tails are compared
-_TOO_SELDOM, _NOTABLE = 1.8, 0.003  # a tail's mass over its share of the draws; and the excess
-_UNLUCKY = 12.0  # effective draws, all of which chance might have kept out of a tail
 
 
 class Stop(NamedTuple):
@@ -50,7 +48,11 @@ class Marginal:
 
     def __init__(self, target: Target, rng: np.random.Generator, drivers: np.ndarray, belong: Callable) -> None:
         self._target, self._rng, self.drivers, self._belong = target, rng, drivers, belong
-        self._noise = matched_noise(rng, max(enough_draws(target.dim), _CHECKED), target.dim)
+
+    @cached_property
+    def _noise(self) -> np.ndarray:
+        dim = self._target.dim
+        return matched_noise(self._rng, max(enough_draws(dim), _CHECKED), dim)
 
     def _held(self, z: np.ndarray, values: np.ndarray) -> np.ndarray:
         z = z.copy()
@@ -112,14 +114,21 @@ class Marginal:
         climb(objective, np.zeros(len(axes)), max_evaluations=evaluations, flat=flat)
         return max(stops, key=_height)
 
-    def peak(self, near: Gaussian) -> tuple[Stop, Gaussian]:
-        """The highest stop, and the Gaussian with the curvature there."""
-        axes = np.diag(np.minimum(_HIDDEN * near.sd[self.drivers], _FIRST_GUESS))
-        peak = self.highest(near.loc[self.drivers], near, axes, effort.PEAK_STOPS, _FLAT / 10)
-        steps = [self.at(peak.values + axis / 4, peak.gaussian).slopes for axis in axes]
-        curvature = (peak.slopes - steps) @ axes.T * 4
-        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-        return peak, from_root(peak.values, axes @ vectors / np.sqrt(values.clip(_FIRST_GUESS**2)))
+    def explored(self, near: Gaussian) -> tuple[Stop, Gaussian, list[list[Stop]]]:
+        """The highest stop, the Gaussian with the curvature there, and the walks from it."""
+        values, sd = near.loc[self.drivers], np.minimum(_HIDDEN * near.sd[self.drivers], _FIRST_GUESS)
+        for _ in range(effort.EXPLORATIONS):
+            peak = self.highest(values, near, np.diag(sd), effort.PEAK_STOPS, _FLAT / 4)
+            steps = [self.at(peak.values + axis, peak.gaussian).slopes for axis in np.diag(sd) / 4]
+            curvature = 4 * (peak.slopes - steps) * sd
+            sizes, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+            metric = from_root(peak.values, sd[:, None] * vectors / np.sqrt(sizes.clip(_FIRST_GUESS**2)))
+            walks = self.walks(peak, metric)
+            values, height, _, near, *_ = max(chain([peak], *walks), key=_height)
+            if height < peak.log_density + 1:  # or else the climb had stalled on a plateau
+                break
+            sd = np.minimum(metric.sd, _FIRST_GUESS)
+        return peak, metric, walks
 
     def leads_to(self, known: list[Stop], metric: Gaussian, point: np.ndarray) -> bool:
         """Whether a climb from the point ends among the `known` stops, or nowhere that matters."""
@@ -143,8 +152,11 @@ class Marginal:
         found = notable([*picks, *near])
         return self._rng.permutation(np.concatenate([self.draws_at(s, count // len(found)) for s in found]))
 
-    def walk(self, first: Stop, metric: Gaussian, index: int) -> list[Stop]:
-        """Along one driver, in rising order, while the others follow. `metric` is their Gaussian."""
+    def walks(self, first: Stop, metric: Gaussian) -> list[list[Stop]]:
+        """Along each driver, in rising order, while the others follow. `metric` is their Gaussian."""
+        return [self._walk(first, metric, index) for index in range(metric.dim)]
+
+    def _walk(self, first: Stop, metric: Gaussian, index: int) -> list[Stop]:
         order = np.roll(np.arange(metric.dim), -index)
         ahead, *aside = metric.cholesky(order).T[:, np.argsort(order)]
         stops, axes = [first], np.reshape(aside, (-1, metric.dim))
@@ -169,36 +181,3 @@ def notable(stops: list[Stop]) -> list[Stop]:
     return [stop for stop in stops if stop.log_density > top - 2 * _DEPTH]
 
 
-class Profile(NamedTuple):
-    """How much of the mass, at least, lies at each value of one coordinate."""
-
-    coordinate: int
-    values: np.ndarray
-    masses: np.ndarray
-
-    @classmethod
-    def of(cls, coordinate: int, values: Any, log_densities: Any, log_mass: float) -> Self:
-        """`log_mass` is the whole, as far as it is known."""
-        grid, cell = np.linspace(values[0], values[-1], 2000, retstep=True)
-        log_masses = np.interp(grid, values, log_densities) + np.log(cell)
-        return cls(coordinate, grid, np.exp(log_masses - np.fmax(log_mass, special.logsumexp(log_masses))))
-
-    def unvisited(self, z: np.ndarray) -> float:
-        """The share in a tail that the draws `z` have far too seldom been in, or else zero."""
-        own = z[:, self.coordinate]
-        cuts = np.quantile(own, [_EDGES, 1 - _EDGES])
-        tails = np.array([self.values < cuts[0, :, None], self.values > cuts[1, :, None]]) @ self.masses
-        luck = max(_UNLUCKY / effective_size(own[None])[0], _NOTABLE)
-        return float(np.max(tails * (tails > _TOO_SELDOM * _EDGES + luck)))
-
-
-def slide(target: Target, z: np.ndarray, coordinate: int) -> Profile | None:
-    """From the coordinate's conditional densities at a few draws, which suffice for no driver."""
-    own, some = z[:, coordinate], z[:: max(len(z) // _SLID_DRAWS, 1)][:_SLID_DRAWS]
-    values = np.median(own) + own.std() * _SLIDE
-    rows = np.repeat(some[:, None], len(values), axis=1)
-    rows[:, :, coordinate] = values
-    with np.errstate(all="ignore"):
-        log_p = target.log_density(np.concatenate(rows)).reshape(rows.shape[:2]).clip(-1e300)
-        log_p -= special.logsumexp(log_p, axis=1, b=np.gradient(values), keepdims=True)
-    return Profile.of(coordinate, values, np.median(log_p, axis=0), 0.0) if own.std() else None
