@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+from functools import partial
 from pathlib import Path
 
 import numpyro_klmodes as klm
@@ -11,6 +12,7 @@ HEADER = """# API
 Generated from the docstrings by `python docs/make_api.py`. For `klm.plots` see [Plots](plots.md),
 and for `klm.theory` see [Divergences](divergences.md).
 """
+CALLED = klm.AutoGaussianMixture, klm.AutoHierarchical, klm.Tolerances
 
 
 def call_of(name, function):
@@ -26,11 +28,14 @@ def call_of(name, function):
 def shown(default):
     if isinstance(default, tuple):
         return f"({', '.join(map(shown, default))})"
+    if isinstance(default, partial):
+        given = ", ".join(f"{name}={value!r}" for name, value in default.keywords.items())
+        return f"{default.func.__name__}({given})"
     return getattr(default, "__name__", repr(default))
 
 
 def entry(name, item):
-    is_called = inspect.isfunction(item) or item in (klm.AutoGaussianMixture, klm.Tolerances)
+    is_called = inspect.isfunction(item) or item in CALLED
     lines = [call_of(name, item), ""] if is_called else []
     lines.append(" | ".join(item) if isinstance(item, enum.EnumType) else inspect.getdoc(item))
     if inspect.isclass(item) and not is_called:

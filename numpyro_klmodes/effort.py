@@ -84,8 +84,6 @@ BATCH_DRAWS = Allowance(1e7, 32, 1024, 2**20)  # in each batch behind a reported
 BATCHES = Allowance(2e10, 3, 12)  # whose spread is its error
 
 # Transports
-import os, time
-DEBUG, T0 = os.environ.get('KD'), time.perf_counter()
 MAX_SHARED = 24  # coordinates on which pseudo-observations depend
 MAX_JOINT_BLOCK = 64  # entries of a site, as each gradient then takes a Cholesky factor
 MAX_CANDIDATE_DRIVERS, MAX_DRIVERS, MAX_LAYERS, MAX_MARGINS = 64, 6, 3, 256

@@ -113,6 +113,16 @@ class SiteGuide(autoguide.AutoGuide):
             self._setup_prototype(*args, **kwargs)
 
 
+class _PlateSizes(dict):
+    """A `scan` hides its plates, and a flat guide would fail for want of their sizes."""
+
+    def __init__(self, guide: autoguide.AutoGuide) -> None:
+        self._guide = guide
+
+    def __missing__(self, name: str) -> int:
+        return self._guide._prototype_frames[name].size
+
+
 class PortableGuide(autoguide.AutoContinuous):
     """The base of this package's autoguides, whose params mean the same in any new object.
 
@@ -130,7 +140,9 @@ class PortableGuide(autoguide.AutoContinuous):
         return self.distribution(self._init_latent)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        self._prototype_frame_full_sizes = _PlateSizes(self)
         super()._setup_prototype(*args, **kwargs)
+        self._prototype_frame_full_sizes = dict(self._prototype_frame_full_sizes)
         use_order(self, model_order(self))
 
     def begin_call(self, *args: Any, **kwargs: Any) -> Any:

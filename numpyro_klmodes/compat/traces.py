@@ -1,8 +1,10 @@
 """What NumPyro records in its messages, distributions and results without documenting it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
 
@@ -23,7 +25,15 @@ def wrap_bodies(msg: dict, wrap: Callable) -> None:
 
 def visit_inner_sites(msg: dict, visit: Callable) -> None:
     """Show `visit` each sample site of a `scan` or `cond`, once its step is known."""
+    wrap_bodies(msg, lambda body: body)
     msg["kwargs"]["substitute_stack"].append(("substitute", visit))
+
+
+def ready_for_replay(msg: dict) -> None:
+    """Give a guide's site, as it leaves a `scan`, the order and shape that the model will read."""
+    msg["value"], fn = jax.tree.map(partial(in_step_order, msg), (msg["value"], msg["fn"]))
+    msg["fn"] = fn.expand(msg["value"].shape[: msg["value"].ndim - fn.event_dim])
+    msg["intermediates"] = []
 
 
 def in_step_order(site: dict, array: Any) -> Any:
@@ -38,6 +48,11 @@ def scan_step(site: dict) -> Any:
 
 def is_in_scan(site: dict) -> bool:
     return "_scan_current_index" in site["infer"]
+
+
+def is_in_control_flow(site: dict) -> bool:
+    """Whether a finished site came out of a `scan` or a `cond`."""
+    return bool(site.get("_control_flow_done"))
 
 
 def layers_of(site: dict) -> list:

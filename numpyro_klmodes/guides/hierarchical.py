@@ -1,7 +1,7 @@
 """An autoguide in which each latent's location and scale follow its parents'."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from ..compat.autoguides import SiteGuide, latent_site
-from ..compat.traces import is_in_scan, scan_step, visit_inner_sites
+from ..compat.traces import is_in_control_flow, is_in_scan, ready_for_replay, scan_step, visit_inner_sites
 from ..model.sites import all_rows, base_support, is_latent, is_minibatch
 from ..transport.priors import prior_of, shrunk
 from .transforms import Skew, Unrolled, point_mass
@@ -27,6 +27,7 @@ from .transforms import Skew, Unrolled, point_mass
 _MAX_GLOBALS = 32  # coordinates, which share a full covariance
 _LEAST_LOADINGS, _LOADINGS_PER_SITE = 8, 2048  # of each entry; and more while a site has so few
 _SLOWLY = 0.2  # the pace of skews and tails, which run wild while SVI is still far off
+_BOUND = 1.5  # of a skew, and of the logarithm of a factor
 _QUANTILE_DRAWS = 4000
 # From scattered pseudo-observations, SVI would first squeeze each group's scale to be rid of them.
 _NEAR_ZERO = init_to_uniform(radius=0.1)
@@ -116,7 +117,8 @@ class AutoHierarchical(SiteGuide):
             self._init_scale * np.eye(len(start)),
             constraint=constraints.scaled_unit_lower_cholesky,
         )
-        skew = Skew(*(_SLOWLY * numpyro.param(f"{name}_{k}", zeros) for k in ("skew", "tail")))
+        lean, tail = (_SLOWLY * numpyro.param(f"{name}_{k}", zeros) for k in ("skew", "tail"))
+        skew = Skew(_bounded(lean), _bounded(2 * tail) / 2)
         posterior = dist.TransformedDistribution(
             dist.Normal(zeros).to_event(1), [skew, LowerCholeskyAffine(loc, root)]
         )
@@ -138,7 +140,7 @@ class AutoHierarchical(SiteGuide):
             # Each loading of a large site matters little, and their noise under SVI adds up.
             inputs = white[:count] / np.sqrt(start.size)
             found = {"inputs": inputs, "loadings": param("loadings", np.zeros((*start.shape, count)))}
-            rows["scale"] *= jnp.exp(param("scale_loadings", np.zeros(count)) @ inputs)
+            rows["scale"] *= jnp.exp(_bounded(param("scale_loadings", np.zeros(count)) @ inputs))
         if follows:
             found["reach"] = param("reach", 1.0, constraints.softplus_positive)  # for heavy tails
         if is_in_scan(self.prototype_trace[name]):  # in which each step's work costs far more
@@ -166,11 +168,17 @@ class AutoHierarchical(SiteGuide):
                 mean = prior.loc + prior.scale * shrunk(prior.loc, prior.scale, 0, precision, shift)
                 base = dist.Normal(mean, prior.scale / jnp.sqrt(1 + precision * prior.scale**2))
             else:
-                base, maps = dist.Normal(jnp.zeros_like(loc)), [Unrolled(prior, precision, shift), *maps]
+                base, maps = dist.Normal(jnp.zeros_like(loc)), [Unrolled(prior.for_each_of(loc), precision, shift), *maps]
         if "noise" in own and site["value"] is None:
             site["value"] = ComposeTransform([AffineTransform(base.loc, base.scale), *maps])(own["noise"])
         base = base.to_event(event_dim) if event_dim else base
         return dist.TransformedDistribution(base, maps) if maps else base
+
+    def locations(self, rows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Params that centre it on each of these rows of unconstrained values by site."""
+        found = {f"{name}_{self.prefix}_loc": rows[name] for name in self._locals}
+        together = [rows[name] for name in self.globals]
+        return found | ({f"{self.prefix}_loc": np.hstack(together)} if together else {})
 
     def sample_posterior(
         self, rng_key: jax.Array, params: dict, *args: Any, sample_shape: tuple = (), **kwargs: Any
@@ -198,6 +206,11 @@ class AutoHierarchical(SiteGuide):
         return self.quantiles(params, 0.5)
 
 
+def _bounded(x: jax.Array) -> jax.Array:
+    """So that nothing overflows on the way to the optimum."""
+    return _BOUND * jnp.tanh(x / _BOUND)
+
+
 def _rows(site: dict, whole: jax.Array, event_dim: int) -> jax.Array:
     """Those of the current step and minibatch."""
     step = scan_step(site)
@@ -217,15 +230,24 @@ class _Guiding(Messenger):
         self._replacement = replacement
 
     def process_message(self, msg: dict) -> None:
+        if msg["type"] in ("sample", "control_flow"):
+            msg["kwargs"]["rng_key"] = None  # the model may have been seeded, and the guide is not
         if msg["type"] == "control_flow":
-            visit_inner_sites(msg, self.process_message)
+            visit_inner_sites(msg, self._replace)
         elif msg["type"] == "deterministic":
             msg["stop"] = True
-        elif msg["type"] == "sample" and not msg["infer"].get("is_guided"):  # a scan sends it twice
-            if (fn := None if msg["is_observed"] else self._replacement(msg)) is None:
-                msg["stop"], msg["kwargs"]["rng_key"] = True, jax.random.key(0)
-            else:
-                msg["fn"], msg["infer"] = fn, {**msg["infer"], "is_guided": True}
+        elif is_in_control_flow(msg) and msg["type"] == "sample":  # so it has been replaced
+            ready_for_replay(msg)
+        else:
+            self._replace(msg)
+
+    def _replace(self, msg: dict) -> None:
+        if msg["type"] != "sample":
+            return
+        if (fn := None if msg["is_observed"] else self._replacement(msg)) is None:
+            msg["stop"], msg["kwargs"]["rng_key"] = True, jax.random.key(0)
+        else:
+            msg["fn"] = fn
 
 
 def _parents(model: Callable, values: dict, args: tuple, kwargs: dict) -> dict[str, frozenset]:

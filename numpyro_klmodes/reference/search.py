@@ -157,7 +157,6 @@ class Search:
                 if self._leads_into_funnel(z):
                     self._landmarks.append((z, height, best.gaussian))
                     return True
-                if effort.DEBUG: print('new', z[-3:], height, top)
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
                 seed = best.gaussian.at(z).scaled(1 if smooth else 0.01)
                 frame = best.gaussian if hopeless else self._converge(seed)

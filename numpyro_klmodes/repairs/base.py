@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..compat.autoguides import use_forward_mode
 from ..gaussian import Gaussian
 from ..gaussian.converge import converge
 from ..guides.fitted import FittedGuide
@@ -60,6 +61,8 @@ def draws_at(density: Density, z: np.ndarray, log_q: np.ndarray, score: Score | 
 
 
 def sampler_of(guide: Any, density: Density) -> GuideSampler:
+    if density.model.forward_mode:
+        use_forward_mode(guide)
     flat = set_up(guide, density)
     return GuideSampler(flat, density, flat.initial_params)
 

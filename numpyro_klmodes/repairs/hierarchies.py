@@ -9,6 +9,7 @@ from numpyro.infer.initialization import init_to_value
 from ..fitting.svi import trained
 from ..guides.fitted import FittedGuide
 from ..guides.hierarchical import AutoHierarchical
+from ..guides.layouts import location_params
 from ..guides.sampler import GuideDraws
 from ..model.inputs import in_user_precision
 from ..transport.hierarchy import hierarchy_of
@@ -30,8 +31,9 @@ class Trained(NamedTuple):
 def hierarchical(task: Task) -> Iterator[Trained]:
     density = task.job.density
     if hierarchy_of(density).sites and not density.model.inert.any():
-        centre = density.constrain(np.median(task.posterior.z, axis=0)[None])
-        start = init_to_value(values=in_user_precision({n: v[0] for n, v in centre.items()}))
-        sampler = sampler_of(AutoHierarchical(density.model.continuous, init_loc_fn=start), density)
-        guide = FittedGuide(sampler, sampler.flat.initial_params, "reverse")
+        autoguide = AutoHierarchical(density.model.continuous)
+        sampler = sampler_of(autoguide, density)
+        centre, initial = np.median(task.posterior.z, axis=0)[None], sampler.flat.initial_params
+        located = location_params(sampler.flat, centre, {}) or {}
+        guide = FittedGuide(sampler, initial | {n: rows[0] for n, rows in located.items()}, "reverse")
         yield Trained(FittedGuide(sampler, trained(task.job, guide), "reverse"))

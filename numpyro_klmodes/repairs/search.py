@@ -105,8 +105,6 @@ def _trials(audit: Audit, task: Task) -> Iterator[_Trial]:
         for candidate in family.build(task) if task.causes <= family.cures else ():
             pair, judgement = audit.judge(candidate.draw, task.posterior)
             severity = max(measurement.severity.max() for measurement in judgement.values())
-            from .. import effort
-            if effort.DEBUG: print("trial", family.name, candidate.size, judgement.verdict, "kl", round(task.posterior.log_evidence.value-pair.log_weights.mean(),2), [(n,round(m.worst().value,2),m.worst().where[:25]) for n,m in judgement.items() if not m.passed.all()], round(effort.time.perf_counter()-effort.T0,1), flush=True)
             yield _Trial(candidate, judgement.verdict, severity, mean_of(pair.log_weights))
 
 

@@ -73,7 +73,6 @@ def best_survey(density: Density, rng: np.random.Generator, cloud: Cloud, belong
         if not hierarchy.adds_nothing:
             stages = Stages((Centring.fitted(hierarchy, *fitted),))
             found = misfit(fitted.inside(stages), held.inside(stages))
-            print("centring", hierarchy.thorough, least, found) if effort.DEBUG else None
             if found < least * (CLEARLY if hierarchy.thorough else _FAR_WORSE):
                 best, least = hierarchy, found
     outer = with_soft_bounds(density, Stages((Centring.fitted(best, *cloud),) if best else ()), cloud)

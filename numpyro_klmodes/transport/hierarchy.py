@@ -14,7 +14,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from ..compat.factors import Factors
 from ..compat.jaxprs import pruned
-from ..compat.traces import in_step_order, is_in_scan, scan_step
+from ..compat.traces import in_step_order, is_in_control_flow, scan_step
 from ..effort import MAX_JOINT_BLOCK, MAX_SHARED
 from ..model.density import Density
 from ..model.flat import FlatModel
@@ -101,15 +101,14 @@ class Hierarchy:
         def value(site: dict) -> Any:
             if not is_latent(site) or (name := site["name"]) not in conditions:
                 return constrained(given, site)
-            if (step := scan_step(site)) is None:
-                x, log_jacobians[name] = self._colour(site, given[name], *conditions[name])
-                free[name] = x
-            else:  # from which only the value can be taken out
-                x = self._colour(site, *(each[step] for each in (given[name], *conditions[name])))[0]
-            return biject_to(site["fn"].support)(x)
+            step, own = scan_step(site), (given[name], *conditions[name])
+            own = own if step is None else tuple(each[step] for each in own)
+            free[name], log_jacobians[name] = self._colour(site, *own)
+            return biject_to(site["fn"].support)(free[name])
 
         trace = model.trace(substitute_fn=value)
-        for name in conditions.keys() - log_jacobians.keys():
+        # Only a site's value and distribution can leave a loop or a branch.
+        for name in (name for name in self.sites if is_in_control_flow(trace[name])):
             site = trace[name]
             free[name] = in_step_order(site, biject_to(site["fn"].support).inv(site["value"]))
             scale = _given(site, free[name])[1]
@@ -222,7 +221,7 @@ def _sites_with_priors(model: FlatModel) -> tuple[dict[str, bool], list[str]]:
         trace, found = model.trace(seed if model.summation else 0, substitute_fn=partial(constrained, model.split(z))), {}
         for name, site in model.latents.items():
             if site.has_proper_prior and (prior := prior_of(trace[name]["fn"])):
-                whole[name] = prior.is_elementwise and not is_in_scan(trace[name])
+                whole[name] = prior.is_elementwise and not is_in_control_flow(trace[name])
                 found[name] = jnp.asarray(prior.loc), jnp.asarray(prior.scale)
         return found
 

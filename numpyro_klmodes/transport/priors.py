@@ -40,6 +40,11 @@ class Prior:
         tril = None if self.tril is None else factor * self.tril
         return replace(self, scale=factor * self.scale, tril=tril)
 
+    def for_each_of(self, x: jax.Array) -> "Prior":
+        """In full shape, so that a `scan` can stack it."""
+        tril = None if self.tril is None else jnp.broadcast_to(self.tril, (*x.shape, x.shape[-1]))
+        return Prior(*jnp.broadcast_arrays(self.loc, self.scale, x)[:2], tril, self.is_walk)
+
     def locs_given(self, x: jax.Array) -> jax.Array:
         """Each entry's location, given the earlier entries of `x`."""
         if self.is_walk:
@@ -113,13 +118,13 @@ def _logit_beta(first: Any, second: Any) -> Prior:
 
 def shrunk(loc: Any, scale: Any, white: Any, precision: Any, shift: Any) -> jax.Array:
     """(x − loc) / scale, under a pseudo-observation `shift / precision` with that precision."""
-    gain = 1 + precision * scale**2
-    return scale * (shift - precision * loc) / gain + white / jnp.sqrt(gain)
+    root = jnp.sqrt(1 + precision * scale**2)
+    return (scale / root * (shift - precision * loc) + white) / root
 
 
 def unshrunk(loc: Any, scale: Any, standardised: Any, precision: Any, shift: Any) -> jax.Array:
-    gain = 1 + precision * scale**2
-    return (standardised * gain - scale * (shift - precision * loc)) / jnp.sqrt(gain)
+    root = jnp.sqrt(1 + precision * scale**2)
+    return standardised * root - scale / root * (shift - precision * loc)
 
 
 def log_shrinkage(scale: Any, precision: Any) -> jax.Array:

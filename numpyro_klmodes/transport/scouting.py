@@ -45,7 +45,6 @@ def scout(density: Density, rng: np.random.Generator, gaussian: Gaussian) -> tup
     if not marginal.at(near.loc[drivers], near).is_sound:
         return None
     peak, metric, walks = marginal.explored(near)
-    if effort.DEBUG: print("peak", drivers, peak.values, peak.log_density, metric.sd, effort.time.perf_counter()-effort.T0)
     cloud = Cloud.of(target, marginal.draws_around(walks, metric, count))
     survey = Survey(density, outer, cloud, marginal, walks)
     layers = survey.layers(rng)

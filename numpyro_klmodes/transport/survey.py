@@ -128,7 +128,6 @@ def _greedily(options: list, fitted: Cloud, held: Cloud, measure: Callable) -> S
             inside = [each.inside(Stages((layer,))) for each in (fitted, held)]
             trials.append((measure(*inside), layer, inside))
         best = int(np.argmin([trial[0] for trial in trials]))
-        print("layers", least, [(round(t[0],2), t[1].offset.size) for t in trials]) if effort.DEBUG else None
         if not trials[best][0] < CLEARLY * least:
             break
         least, layer, (fitted, held) = trials[best]

@@ -107,9 +107,9 @@ def test_a_stage_pulls_gradients_back(name):
 def test_a_stage_is_the_same_in_compiled_code(name):
     stage, (white, *_), (gradient, *_) = example(name)
 
-    def all_four(stage, white):
+    def all_four(stage, white, gradient):
         z, log_jacobian, pull_back = stage.image(white)
         return z, log_jacobian, pull_back(gradient), stage.whiten(z)
 
-    for ours, theirs in zip(jax.jit(all_four)(stage.as_argument(), white), all_four(stage, white), strict=True):
+    for ours, theirs in zip(jax.jit(all_four)(stage.as_argument(), white, gradient), all_four(stage, white, gradient), strict=True):
         np.testing.assert_allclose(ours, theirs, 5e-3, 5e-3)  # in float32

@@ -9,7 +9,7 @@ from scipy import stats
 
 from numpyro_klmodes.transport.centring import Centring
 from numpyro_klmodes.transport.choose import best_survey, blank_transport, full_transport
-from numpyro_klmodes.transport.clouds import Cloud
+from numpyro_klmodes.transport.clouds import Cloud, misfit
 from numpyro_klmodes.transport.hierarchy import hierarchy_of
 from numpyro_klmodes.transport.margins import Margins
 from numpyro_klmodes.transport.stages import Stages
@@ -58,8 +58,8 @@ def test_a_funnel_written_with_factor_is_straightened_beyond_the_draws():
     (profile,) = survey.profiles(lambda: np.nan)
     assert profile.masses[profile.values < -3].sum() == pytest.approx(stats.norm.cdf(-1), abs=0.03)
     assert (profile.unvisited(seen.z) > 0.1, profile.unvisited(z)) == (True, 0)
-    inside = Cloud.of(job.density, z).inside(full_transport(survey, job.rng, seen).stages)
-    assert inside.columns(np.arange(1, 7)).departure() < 0.1
+    layers = survey.layers(job.rng)
+    assert misfit(seen.inside(layers), Cloud.of(job.density, z).inside(layers), np.array([0])) < 0.1
 
 
 @pytest.mark.parametrize("exact", [stats.loggamma(0.3), stats.t(2)], ids=["skewed", "heavy"])

@@ -129,7 +129,6 @@ class Chains:
             tuning.positions,
             steps,
         )
-        if effort.DEBUG=='2': print('ran',count,[s.gradients//count for s in segments],np.exp(segments[0].step_size.log_average).round(3),effort.time.perf_counter()-effort.T0,segments[0].z[-1,-5:].round(2),flush=True)
         self.gradients += sum(segment.gradients for segment in segments)
         positions = np.array([segment.z[-1] for segment in segments])
         if len(self.tunings) > 1:

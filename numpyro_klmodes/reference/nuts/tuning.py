@@ -79,7 +79,6 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
         probe(chains, mode, tuning.transport.outer)
     # With no driver to blame, a smaller step is the cheaper thing to try.
     is_bent = diverges and bool(chains.tunings[mode].drivers or tuning.slowdowns) and not tuning.rebuilt_from
-    if effort.DEBUG: print("improve", mode, len(z), "ess", round(ess), "cost", round(cost), "div", round(rate,4), is_slow, unvisited(chains, mode), "step", np.exp(tuning.step_size.log_size).round(2), tuning.slowdowns, round(effort.time.perf_counter()-effort.T0,1), flush=True)
     knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(tuning.rebuilt_from, default=0)
     if wanted_ess and knows_more and (is_slow or is_bent or unvisited(chains, mode)[0]) and _rebuild(chains, mode):
         return True
@@ -127,7 +126,6 @@ def _rebuild(chains: Chains, mode: int) -> bool:
         transports.append(completed(job.density, job.rng, old.transport.outer, cloud, np.array(old.drivers)))
     departures = [cloud.inside(each.stages).departure() for each in (*transports, old.transport)]
     transport, is_blocked = transports[np.argmin(departures[:-1])], unvisited(chains, mode)[0] > 0
-    if effort.DEBUG: print("built", departures, [type(m).__name__ for m in transport.stages.maps], effort.time.perf_counter()-effort.T0)
     if min(departures[:-1]) > _WORSE * departures[-1] and not is_blocked:
         return False
 
@@ -139,7 +137,6 @@ def _rebuild(chains: Chains, mode: int) -> bool:
     tuning, records = chains.tunings[mode], chains.records[:]
     chains.restart(mode, frame=refit(tuning.frame, z), transport=transport, slowdowns=1)
     chains.sample(mode, PILOT_DRAWS[1])
-    if effort.DEBUG: print("rebuilt", old_cost, "->", cost(), effort.time.perf_counter()-effort.T0)
     if len(chains.draws_in(mode)[0]) >= PILOT_DRAWS[0] and cost() < _WORSE * old_cost:
         return True
     chains.tunings[mode], chains.records = tuning, records
