@@ -124,7 +124,9 @@ def compare(
 
 
 @one_at_a_time
-def repair(rng_key: Any, report: Report, *, keep_family: bool = False, progress_bar: bool = True) -> Fit:
+def repair(
+    rng_key: Any, report: Report, *, keep_family: bool = False, progress_bar: bool = True
+) -> Fit:
     """Find the simplest guide that passes the audit, reusing the report's reference.
 
     It tries the same family converged, a low-rank and a full Gaussian, `AutoHierarchical`, and then

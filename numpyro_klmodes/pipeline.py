@@ -43,7 +43,9 @@ class RepairInputs(NamedTuple):
 class Audit:
     """Checks its arguments and starts compiling when made, before any slow work."""
 
-    def __init__(self, job: Job, reference: Any, question: Question, remedies: Mapping[str, str] = REMEDIES) -> None:
+    def __init__(
+        self, job: Job, reference: Any, question: Question, remedies: Mapping[str, str] = REMEDIES
+    ) -> None:
         self._remedies = remedies
         self.job, self._question, self._given = job, question, reference
         self._tolerances = Tolerances.of(question.tolerances)

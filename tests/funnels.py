@@ -78,9 +78,16 @@ def walk(y, noise, form):
         if form == "centred":
             level = numpyro.sample("level", dist.GaussianRandomWalk(tau, size))
         elif form == "scan":
-            level = scan(lambda x, _: (numpyro.sample("level", dist.Normal(x, tau)),) * 2, 0 * tau, None, size)[1]
+            level = scan(
+                lambda x, _: (numpyro.sample("level", dist.Normal(x, tau)),) * 2,
+                0 * tau,
+                None,
+                size,
+            )[1]
         elif form == "factor":
-            level = numpyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), (size,)))
+            level = numpyro.sample(
+                "level", dist.ImproperUniform(dist.constraints.real, (), (size,))
+            )
             numpyro.factor("steps", dist.Normal(0, tau).log_prob(jnp.diff(level, prepend=0)).sum())
         else:
             level = jnp.cumsum(group(form, "level", 0.0, tau, size))
@@ -89,7 +96,9 @@ def walk(y, noise, form):
     steps, grid = np.arange(1, size + 1), np.geomspace(1e-7, 10, 5000)
     values, vectors = np.linalg.eigh(np.minimum.outer(steps, steps))
     log_p = stats.norm.logpdf(y @ vectors, 0, np.sqrt(grid[:, None] ** 2 * values + noise**2))
-    return by_quadrature(model, "tau", grid, log_p.sum(axis=1) + stats.halfnorm(0, 0.5).logpdf(grid))
+    return by_quadrature(
+        model, "tau", grid, log_p.sum(axis=1) + stats.halfnorm(0, 0.5).logpdf(grid)
+    )
 
 
 def pooled_rates(counts, trials):
@@ -104,13 +113,17 @@ def pooled_rates(counts, trials):
 
     grid = np.geomspace(1e-2, 1e6, 5000)
     log_p = stats.betabinom.logpmf(counts, trials, 0.3 * grid[:, None], 0.7 * grid[:, None])
-    return by_quadrature(model, "tau", grid, log_p.sum(axis=1) + stats.lognorm(1.5, 0, np.e**3).logpdf(grid))
+    return by_quadrature(
+        model, "tau", grid, log_p.sum(axis=1) + stats.lognorm(1.5, 0, np.e**3).logpdf(grid)
+    )
 
 
 def small_rates(counts, shape):
     def model():
         with numpyro.plate("unit", len(counts)):
-            numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.Gamma(shape, 1))), obs=counts)
+            numpyro.sample(
+                "y", dist.Poisson(numpyro.sample("rate", dist.Gamma(shape, 1))), obs=counts
+            )
 
     exact = stats.gamma(shape + counts[0], scale=0.5)
     return Exact(model, "rate", exact.ppf, stats.nbinom.logpmf(counts, shape, 0.5).sum())

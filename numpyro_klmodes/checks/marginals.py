@@ -123,7 +123,9 @@ def compare_rows(
         width_se, median_se = _quantile_errors(q, p, heavy) if heavy.any() else (0.0, 0.0)
         (ours, our_se), (theirs, their_se) = q.trimmed_mean(heavy), p.trimmed_mean(heavy)
         trimmed_shift = (ours - theirs) / width * _WIDTH_IN_SDS
-        trimmed_se = np.hypot(np.hypot(our_se, their_se) / width * _WIDTH_IN_SDS, trimmed_shift * width_se)
+        trimmed_se = np.hypot(
+            np.hypot(our_se, their_se) / width * _WIDTH_IN_SDS, trimmed_shift * width_se
+        )
         table = pd.DataFrame(
             {
                 "guide_mean": q.mean,

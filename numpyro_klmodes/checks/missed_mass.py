@@ -46,7 +46,9 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
             f"The guide gives mode {worst.name} {worst['guide_mass']:.0%} where the posterior "
             f"has {worst['posterior_mass']:.0%}"
         )
-    yield Fault("missed_mode", f"{what}; it misses {missed}. {context.remedies['modes']}", is_cause=True)
+    yield Fault(
+        "missed_mode", f"{what}; it misses {missed}. {context.remedies['modes']}", is_cause=True
+    )
 
 
 MISSED_MASS = Check("missed_mass", "The missed mass in", _measure, _explain)

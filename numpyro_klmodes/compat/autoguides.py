@@ -140,7 +140,7 @@ class PortableGuide(autoguide.AutoContinuous):
         return self.distribution(self._init_latent)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        self._prototype_frame_full_sizes = _PlateSizes(self)
+        self._prototype_frame_full_sizes: dict = _PlateSizes(self)
         super()._setup_prototype(*args, **kwargs)
         self._prototype_frame_full_sizes = dict(self._prototype_frame_full_sizes)
         use_order(self, model_order(self))

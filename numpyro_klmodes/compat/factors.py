@@ -38,7 +38,9 @@ class Factors:
         )
         self.is_matrix = any(not factor.power for factor in self._factors)
         live = live_variables(self._jaxpr)
-        self.reads = {n for n, variable in zip(names, jaxpr.invars, strict=True) if variable in live}
+        self.reads = {
+            n for n, variable in zip(names, jaxpr.invars, strict=True) if variable in live
+        }
 
     @classmethod
     def tracer(cls, run: Callable, shapes: Mapping[str, tuple]) -> Callable[[str], "Factors"]:
@@ -84,14 +86,23 @@ def _longest_product(jaxpr: Any, source: Any) -> tuple[_Factor, ...]:
         descendants.update(equation.outvars if own else ())
         if len(own) != 1 or own[0] not in products or len(equation.outvars) != 1:
             continue
-        (factors, in_place), name, (result,) = products[own[0]], equation.primitive.name, equation.outvars
+        (factors, in_place), name, (result,) = (
+            products[own[0]],
+            equation.primitive.name,
+            equation.outvars,
+        )
         name = equation.params["name"] if name == "jit" else name
         in_place &= _size(result) == _size(source) and name not in _MOVED_ENTRIES
         if name == "mul" or (name == "div" and equation.invars[0] is own[0]):
             for other in (v for v in inputs if v is not own[0] and (in_place or _size(v) == 1)):
                 shape = result.aval.shape if _size(other) > 1 else ()
                 factors = *factors, _Factor(other, shape, 1 if name == "mul" else -1)
-        elif name == "dot_general" and in_place and len(inputs) == 2 and _is_matrix_times(equation, own[0]):
+        elif (
+            name == "dot_general"
+            and in_place
+            and len(inputs) == 2
+            and _is_matrix_times(equation, own[0])
+        ):
             factors = *factors, _Factor(inputs[0], (), 0)
         elif name not in _SAME_ENTRIES | _MOVED_ENTRIES:
             continue

@@ -23,14 +23,23 @@ _MOSTLY = 0.5  # of a row's variance, lost between modes
 
 
 def findings_of(
-    guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, slip: Finding | None, remedies: Mapping[str, str]
+    guide: FittedGuide,
+    pair: Pairing,
+    judgement: Judgement,
+    split: KLSplit,
+    slip: Finding | None,
+    remedies: Mapping[str, str],
 ) -> Iterator[Finding]:
     """`slip` is a fault in how the guide was set up or fitted, which explains the rest."""
     kl, dim = split.kl, pair.posterior.density.dim
     unconverged = guide.divergence == "reverse" and _is_unconverged(kl, dim)
-    remedy = f"Mend {slip.code} first." if slip else _remedy(guide, pair, judgement, split, remedies)
+    remedy = (
+        f"Mend {slip.code} first." if slip else _remedy(guide, pair, judgement, split, remedies)
+    )
     frozen = {name for part in parts_of(guide.sampler.flat.guide) for name in sites_of(part)}
-    faults = list(checks.faults(Context(pair, judgement, remedy, remedies, split.is_mean_field, frozen)))
+    faults = list(
+        checks.faults(Context(pair, judgement, remedy, remedies, split.is_mean_field, frozen))
+    )
     yield from filter(None, [slip])
     yield from (Finding(fault.code, fault.message) for fault in faults if fault.is_cause)
     if unconverged and not (judgement.verdict or slip):
@@ -55,7 +64,13 @@ def _is_unconverged(kl: KL, dim: int) -> bool:
     return kl.optimization > max(_UNAVOIDABLE + 3 * kl.errors["optimization"], noticeable)
 
 
-def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSplit, remedies: Mapping[str, str]) -> str:
+def _remedy(
+    guide: FittedGuide,
+    pair: Pairing,
+    judgement: Judgement,
+    split: KLSplit,
+    remedies: Mapping[str, str],
+) -> str:
     """That of the largest cause."""
     kl, dim = split.kl, pair.posterior.density.dim
     if guide.sampler.flat.no_density == POINT_MASS:
@@ -69,7 +84,9 @@ def _remedy(guide: FittedGuide, pair: Pairing, judgement: Judgement, split: KLSp
     if causes.get(largest, 0) <= 0 or (largest == "shape" and "optimization" not in causes):
         return remedies[_shape_or_hierarchy(split) if split.dependence else "unknown"]
     family = "AutoLowRankMultivariateNormal" if dim > DENSE_LIMIT else "AutoMultivariateNormal"
-    return remedies[_shape_or_hierarchy(split) if largest == "shape" else largest].format(correlated_family=family)
+    return remedies[_shape_or_hierarchy(split) if largest == "shape" else largest].format(
+        correlated_family=family
+    )
 
 
 def _shape_or_hierarchy(split: KLSplit) -> str:
@@ -94,8 +111,8 @@ def _doubts(pair: Pairing, judgement: Judgement) -> Iterator[Finding]:
         more = f" and {len(heavy) - 1:,} more" if len(heavy) > 1 else ""
         yield Finding(
             "heavy_tails",
-            f"The posterior of {heavy[0]}{more} has tails too heavy for an sd, so the trimmed mean and "
-            "the central 95% width are judged instead.",
+            f"The posterior of {heavy[0]}{more} has tails too heavy for an sd, so the trimmed "
+            "mean and the central 95% width are judged instead.",
         )
 
 

@@ -39,7 +39,9 @@ def as_report(
 ) -> Report:
     posterior, labels, lost = pair.posterior, pair.quantities.labels, lost_bounds(guide.sampler)
     split, missed = split_kl(job, guide, pair, judgement), missed_mass(pair.modes)
-    set_up_fault = find_set_up_fault(guide.sampler, pair.draws, judgement, split.kl, lost, remedies["bounds"])
+    set_up_fault = find_set_up_fault(
+        guide.sampler, pair.draws, judgement, split.kl, lost, remedies["bounds"]
+    )
     rows = with_verdicts(pair.rows, judgement)
     report = Report(
         # With a lost bound, these are not the draws of the guide that SVI fitted.

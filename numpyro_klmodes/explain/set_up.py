@@ -18,7 +18,12 @@ _EAGER_CALL = "numpyro.handlers.seed(guide, 0)(*model_args)"
 
 
 def find_set_up_fault(
-    sampler: GuideSampler, draws: GuideDraws, judgement: Judgement, kl: KL, lost: list[str], remedy: str
+    sampler: GuideSampler,
+    draws: GuideDraws,
+    judgement: Judgement,
+    kl: KL,
+    lost: list[str],
+    remedy: str,
 ) -> Finding | None:
     """`lost` is what `lost_bounds` gives, and `remedy` is for that."""
     if not judgement.verdict and (finding := _scrambled(sampler, draws)):

@@ -226,7 +226,10 @@ def _falling(windows: list[np.ndarray]) -> bool:
 def _run_from(job: Job, guide: FittedGuide) -> tuple[ManyStarts, Callable[[], dict]]:
     flat, density = guide.sampler.flat, job.density
     start, loss = flat.trainable(guide.params), elbo_loss(flat, density, 8)
-    runner, steps = ManyStarts(job, flat, lambda _: loss, start, 1), effort.RETRAINING_STEPS(density)
+    runner, steps = (
+        ManyStarts(job, flat, lambda _: loss, start, 1),
+        effort.RETRAINING_STEPS(density),
+    )
     return runner, lambda: runner.run(stacked(start, 1), steps, (0.01, 0.002)).params_of(0)
 
 

@@ -12,7 +12,7 @@ _LEAST_CHANGE, _OF_THE_LARGEST = 0.1, 0.1  # of a log sd, for a direction to cou
 
 
 def matched(z: np.ndarray, gradients: np.ndarray, leading: np.ndarray) -> Gaussian:
-    """The `leading` coordinates get their moments, and the rest the least Fisher divergence given them.
+    """The `leading` coordinates get their moments; the rest, the least Fisher divergence.
 
     Its root is symmetric within each group, so that a white coordinate is close to its own.
     Above the dense limit it has no correlations.
@@ -33,7 +33,9 @@ def matched(z: np.ndarray, gradients: np.ndarray, leading: np.ndarray) -> Gaussi
         root[np.ix_(rest, leading)] = slopes.T @ block
         centred[:, rest] -= centred[:, leading] @ slopes
     root[np.ix_(rest, rest)] = own = _balanced_root(centred[:, rest], gradients[:, rest])
-    loc[rest] += own @ (gradients[:, rest].mean(axis=0) @ own)  # which is zero but for the draws' luck
+    loc[rest] += own @ (
+        gradients[:, rest].mean(axis=0) @ own
+    )  # which is zero but for the draws' luck
     return Dense(loc, root)
 
 
@@ -62,7 +64,9 @@ def _balanced_root(z: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     return sd[:, None] * (axes * lengths @ axes.T)
 
 
-def differing_directions(a: Gaussian, b: Gaussian, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def differing_directions(
+    a: Gaussian, b: Gaussian, among: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Those in which the coordinates `among` differ in spread, given the others.
 
     They are independent under both. Returns rows that read them off, and rows that move along them.

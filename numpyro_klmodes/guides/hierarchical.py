@@ -13,13 +13,19 @@ from jax.scipy.linalg import solve_triangular
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import AffineTransform, ComposeTransform, LowerCholeskyAffine
-from numpyro.distributions.util import periodic_repeat, sum_rightmost
+from numpyro.distributions.util import periodic_repeat
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 
 from ..compat.autoguides import SiteGuide, latent_site
-from ..compat.traces import is_in_control_flow, is_in_scan, ready_for_replay, scan_step, visit_inner_sites
+from ..compat.traces import (
+    is_in_control_flow,
+    is_in_scan,
+    ready_for_replay,
+    scan_step,
+    visit_inner_sites,
+)
 from ..model.sites import all_rows, base_support, is_latent, is_minibatch
 from ..transport.priors import prior_of, shrunk
 from .transforms import Skew, Unrolled, point_mass
@@ -74,9 +80,13 @@ class AutoHierarchical(SiteGuide):
 
     def read_model(self, starts: dict[str, jax.Array], args: tuple, kwargs: dict) -> None:
         trace, self._arguments = self.prototype_trace, (args, kwargs)
-        parents = _parents(self.model, {name: trace[name]["value"] for name in starts}, args, kwargs)
+        parents = _parents(
+            self.model, {name: trace[name]["value"] for name in starts}, args, kwargs
+        )
         self.globals, self._locals, room = {}, dict[str, _Local](), _MAX_GLOBALS
-        for name in sorted((name for name in trace if name in starts), key=lambda n: starts[n].size):
+        for name in sorted(
+            (name for name in trace if name in starts), key=lambda n: starts[n].size
+        ):
             site, start = trace[name], starts[name]
             event_dim = site["fn"].event_dim + jnp.ndim(start) - jnp.ndim(site["value"])
             plates = [(f, trace[f.name]) for f in site["cond_indep_stack"] if f.name in trace]
@@ -124,7 +134,10 @@ class AutoHierarchical(SiteGuide):
         )
         latent = numpyro.sample(latent_site(self), posterior, infer={"is_auxiliary": True})
         parts = jnp.split(latent, np.cumsum([x.size for x in self.globals.values()])[:-1])
-        free = {n: part.reshape(x.shape) for (n, x), part in zip(self.globals.items(), parts, strict=True)}
+        free = {
+            n: part.reshape(x.shape)
+            for (n, x), part in zip(self.globals.items(), parts, strict=True)
+        }
         return free, solve_triangular(root, latent - loc, lower=True)
 
     def _params_of(self, name: str, white: jax.Array) -> dict[str, Any]:
@@ -132,14 +145,21 @@ class AutoHierarchical(SiteGuide):
         start, _, follows = self._locals[name]
 
         def param(kind: str, initial: Any, constraint: Any = constraints.real) -> jax.Array:
-            return jnp.asarray(numpyro.param(f"{name}_{self.prefix}_{kind}", initial, constraint=constraint))
+            return jnp.asarray(
+                numpyro.param(f"{name}_{self.prefix}_{kind}", initial, constraint=constraint)
+            )
 
-        scale = param("scale", np.full(start.shape, self._init_scale), constraints.softplus_positive)
+        scale = param(
+            "scale", np.full(start.shape, self._init_scale), constraints.softplus_positive
+        )
         rows, found = {"loc": param("loc", start), "scale": scale}, dict[str, Any]()
         if count := min(len(white), max(_LEAST_LOADINGS, _LOADINGS_PER_SITE // max(start.size, 1))):
             # Each loading of a large site matters little, and their noise under SVI adds up.
             inputs = white[:count] / np.sqrt(start.size)
-            found = {"inputs": inputs, "loadings": param("loadings", np.zeros((*start.shape, count)))}
+            found = {
+                "inputs": inputs,
+                "loadings": param("loadings", np.zeros((*start.shape, count))),
+            }
             rows["scale"] *= jnp.exp(_bounded(param("scale_loadings", np.zeros(count)) @ inputs))
         if follows:
             found["reach"] = param("reach", 1.0, constraints.softplus_positive)  # for heavy tails
@@ -168,9 +188,14 @@ class AutoHierarchical(SiteGuide):
                 mean = prior.loc + prior.scale * shrunk(prior.loc, prior.scale, 0, precision, shift)
                 base = dist.Normal(mean, prior.scale / jnp.sqrt(1 + precision * prior.scale**2))
             else:
-                base, maps = dist.Normal(jnp.zeros_like(loc)), [Unrolled(prior.for_each_of(loc), precision, shift), *maps]
+                base, maps = (
+                    dist.Normal(jnp.zeros_like(loc)),
+                    [Unrolled(prior.for_each_of(loc), precision, shift), *maps],
+                )
         if "noise" in own and site["value"] is None:
-            site["value"] = ComposeTransform([AffineTransform(base.loc, base.scale), *maps])(own["noise"])
+            site["value"] = ComposeTransform([AffineTransform(base.loc, base.scale), *maps])(
+                own["noise"]
+            )
         base = base.to_event(event_dim) if event_dim else base
         return dist.TransformedDistribution(base, maps) if maps else base
 
@@ -183,14 +208,18 @@ class AutoHierarchical(SiteGuide):
     def sample_posterior(
         self, rng_key: jax.Array, params: dict, *args: Any, sample_shape: tuple = (), **kwargs: Any
     ) -> dict[str, jax.Array]:
-        """The latent and deterministic sites, for all rows. By default at the first call's arguments."""
+        """Latent and deterministic sites, for all rows; by default at the first call's data."""
         if not (args or kwargs) and self.prototype_trace is not None:
             args, kwargs = self._arguments
         handlers.seed(self.begin_call, rng_key)(*args, **kwargs)
 
         def draw(key: jax.Array) -> dict:
-            values = handlers.seed(handlers.substitute(all_rows(self), params), key)(*args, **kwargs)
-            model = handlers.substitute(all_rows(handlers.seed(self.model, key)), {**params, **values})
+            values = handlers.seed(handlers.substitute(all_rows(self), params), key)(
+                *args, **kwargs
+            )
+            model = handlers.substitute(
+                all_rows(handlers.seed(self.model, key)), {**params, **values}
+            )
             sites = handlers.trace(model).get_trace(*args, **kwargs).items()
             return values | {n: s["value"] for n, s in sites if s["type"] == "deterministic"}
 
@@ -257,6 +286,11 @@ def _parents(model: Callable, values: dict, args: tuple, kwargs: dict) -> dict[s
         traced = handlers.trace(handlers.substitute(handlers.seed(model, 0), given))
         with handlers.block():
             sites = traced.get_trace(*args, **kwargs)
-        return {n: [x for x in jax.tree.leaves(sites[n]["fn"]) if isinstance(x, jax.Array)] for n in given}
+        return {
+            n: [x for x in jax.tree.leaves(sites[n]["fn"]) if isinstance(x, jax.Array)]
+            for n in given
+        }
 
-    return {name: frozenset().union(*found) for name, found in eval_provenance(priors, **values).items()}
+    return {
+        name: frozenset().union(*found) for name, found in eval_provenance(priors, **values).items()
+    }

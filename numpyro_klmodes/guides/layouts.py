@@ -12,8 +12,8 @@ from ..effort import DENSE_LIMIT
 from ..gaussian import Gaussian, from_factors, from_root, independent
 from ..gaussian.low_rank import low_rank_factors
 from ..model.flat import FlatModel
-from .hierarchical import AutoHierarchical
 from .flat import FlatGuide
+from .hierarchical import AutoHierarchical
 from .set_up import parts_of
 
 Family = Literal["diagonal", "low_rank", "full"]
@@ -106,7 +106,9 @@ def location_params(flat: FlatGuide, z: np.ndarray, values: Mapping) -> dict[str
         if isinstance(part, autoguide.AutoDelta):
             found = {f"{name}_{part.prefix}_loc": values[name] for name in sites_of(part)}
         elif isinstance(part, AutoHierarchical) and _covers(part, model):
-            found = part.locations({name: z[:, model.latents[name].span] for name in sites_of(part)})
+            found = part.locations(
+                {name: z[:, model.latents[name].span] for name in sites_of(part)}
+            )
         elif not _covers(part, model):
             return None
         elif isinstance(part, autoguide.AutoNormal):

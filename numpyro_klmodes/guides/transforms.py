@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
-from numpyro.distributions.util import sum_rightmost
 from numpyro.distributions.transforms import Transform
+from numpyro.distributions.util import sum_rightmost
 
 from ..transport.priors import Prior, log_shrinkage, shrunk, unshrunk
 from ..transport.stages import Stages
@@ -36,9 +36,13 @@ class Skew(_OfVectors):
         return jnp.sinh(self._angle(x)) - jnp.sinh(self.skew)
 
     def _inverse(self, y: jax.Array) -> jax.Array:
-        return jnp.sinh((jnp.arcsinh(y + jnp.sinh(self.skew)) - self.skew) * jnp.exp(-self.log_tail))
+        return jnp.sinh(
+            (jnp.arcsinh(y + jnp.sinh(self.skew)) - self.skew) * jnp.exp(-self.log_tail)
+        )
 
-    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: jax.Array, y: jax.Array, intermediates: Any = None
+    ) -> jax.Array:
         growth = (1 + (y + jnp.sinh(self.skew)) ** 2) / (1 + x**2)
         return jnp.sum(self.log_tail + jnp.log(growth) / 2, axis=-1)
 
@@ -58,7 +62,9 @@ class Unrolled(_OfVectors):
         loc, scale = self.prior.locs_given(y), self.prior.scale
         return unshrunk(loc, scale, (y - loc) / scale, self.precision, self.shift)
 
-    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: jax.Array, y: jax.Array, intermediates: Any = None
+    ) -> jax.Array:
         slopes = jnp.log(self.prior.scale) + log_shrinkage(self.prior.scale, self.precision)
         return jnp.sum(jnp.broadcast_to(slopes, jnp.shape(x)), axis=-1)
 
@@ -83,7 +89,9 @@ class Staged(_OfVectors):
     def _inverse(self, y: jax.Array) -> jax.Array:
         return jnp.vectorize(self.stages.whiten, signature="(n)->(n)")(y)
 
-    def log_abs_det_jacobian(self, x: jax.Array, y: jax.Array, intermediates: Any = None) -> jax.Array:
+    def log_abs_det_jacobian(
+        self, x: jax.Array, y: jax.Array, intermediates: Any = None
+    ) -> jax.Array:
         return self.call_with_intermediates(x)[1] if intermediates is None else intermediates
 
 

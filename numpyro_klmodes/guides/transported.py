@@ -18,12 +18,16 @@ class AutoTransport(AutoGaussianMixture):
     Its params are the mixture's. The map belongs to the data that it was fitted to.
     """
 
-    def __init__(self, model: Callable, transport: Transport, num_components: int, covariance: str) -> None:
+    def __init__(
+        self, model: Callable, transport: Transport, num_components: int, covariance: str
+    ) -> None:
         super().__init__(model, num_components, covariance=covariance, init_scale=1.0)
         self.transport = transport
 
     def distribution(self, start: jax.Array) -> dist.TransformedDistribution:
-        return dist.TransformedDistribution(super().distribution(0 * start), Staged(self.transport.stages))
+        return dist.TransformedDistribution(
+            super().distribution(0 * start), Staged(self.transport.stages)
+        )
 
     def quantiles(self, params: dict, quantiles: Any) -> dict[str, jax.Array]:
         """Of each entry of each latent site, from 4,000 draws."""

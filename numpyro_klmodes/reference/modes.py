@@ -9,13 +9,12 @@ import numpy as np
 from ..compat.step_size import StepSize
 from ..effort import MAX_CANDIDATES, SEARCH_ROUNDS
 from ..gaussian import Gaussian
-from ..transport.scouting import Scouted
-from ..transport.choose import blank_transport
-from ..transport.choose import first_transport
-from ..transport.stages import Stages
 from ..gaussian.moments import refit
 from ..model.job import Job
 from ..model.symmetry import Symmetry
+from ..transport.choose import blank_transport, first_transport
+from ..transport.scouting import Scouted
+from ..transport.stages import Stages
 from .kernel import Kernel, feasible_draw, first_step_size, kernel_for
 from .partition import Partition, Shape
 from .problems import IMPROPER, SEARCH_UNFINISHED, Problem
@@ -63,7 +62,9 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
     problems = [] if finished else [SEARCH_UNFINISHED]
     if search.runaway_sites:
         problems = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))]
-    return Modes(Partition(shapes, search.symmetry), starts, scouted, search.num_starts, tuple(problems))
+    return Modes(
+        Partition(shapes, search.symmetry), starts, scouted, search.num_starts, tuple(problems)
+    )
 
 
 class Flows:

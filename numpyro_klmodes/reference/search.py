@@ -7,7 +7,6 @@ a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,7 @@ from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
 from ..model.job import Job
 from ..model.starts import Starts
 from ..model.symmetry import find_symmetry
-from ..transport.scouting import Scouted
-from ..transport.scouting import scout
-from ..transport.stages import PulledBack
+from ..transport.scouting import Scouted, scout
 from .improper import runaway_sites
 from .partition import Shape
 
@@ -78,9 +75,15 @@ class Search:
         """In a large funnel, fits stall far from the optimum, and each would pass for a mode."""
         is_large = effort.MANY_LATENTS < self._density.dim <= effort.DENSE_LIMIT
         is_funnel = self._smooth and not (self.runaway_sites or self.symmetry)
-        if is_large and is_funnel and (result := scout(self._density, self._rng, self.best.gaussian)):
+        if (
+            is_large
+            and is_funnel
+            and (result := scout(self._density, self._rng, self.best.gaussian))
+        ):
             (found, self._leads_into_funnel), slack = result, self.best.slack
-            self.candidates = [Candidate(found.gaussian, found.log_mass, slack=slack, scouted=found)]
+            self.candidates = [
+                Candidate(found.gaussian, found.log_mass, slack=slack, scouted=found)
+            ]
 
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)

@@ -85,7 +85,9 @@ def _(report: Report) -> Iterator[Block]:
     if len(report.modes) > 1:
         yield _mode_rows(report.modes, report.reference, _MAX_MODES)
     causes = [f"{name} {value:,.2f}" for name, value in report.kl.causes.items() if value >= 0.005]
-    why = f", as {report.kl.why_shape}" if report.kl.why_shape and "shape" in report.kl.causes else ""
+    why = (
+        f", as {report.kl.why_shape}" if report.kl.why_shape and "shape" in report.kl.causes else ""
+    )
     split = f" ({', '.join(causes)}{why})" if causes else ""
     reason = report.unavailable.get("kl")
     total = f"not available: {reason}" if reason else _estimate(report.kl.total, report.kl.total_se)

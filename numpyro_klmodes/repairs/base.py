@@ -14,13 +14,11 @@ from ..guides.fitted import FittedGuide
 from ..guides.layouts import GaussianLayout
 from ..guides.sampler import GuideDraws, GuideSampler, Score, set_up
 from ..model.density import Density
-from ..transport.clouds import Cloud
-from ..transport.survey import Survey
-from ..transport.choose import best_survey
-from ..transport.choose import full_transport
-from ..transport.stages import Transport
 from ..model.job import Job
 from ..reference.posterior import Posterior
+from ..transport.choose import best_survey, full_transport
+from ..transport.clouds import Cloud
+from ..transport.stages import Transport
 
 _MINOR_MASS = 0.05  # a guide with one mode cannot pass if other modes hold more
 

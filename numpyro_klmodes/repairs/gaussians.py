@@ -1,7 +1,7 @@
 """Gaussians and their mixtures as candidates for a repair."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpyro.infer import autoguide
@@ -15,7 +15,7 @@ from ..gaussian.moments import refit
 from ..guides.fitted import FittedGuide
 from ..guides.layouts import Family
 from ..guides.mixture import AutoGaussianMixture, mixture_params
-from ..guides.sampler import GuideDraws, GuideSampler, set_up
+from ..guides.sampler import GuideDraws
 from .base import Task, draws_at, sampler_of
 
 _LOW_RANK_FROM = 30  # dimensions; below it a full covariance is as simple
@@ -49,12 +49,16 @@ class Gaussians(NamedTuple):
         if self.size == 1:
             is_own = own is not None and own.family == self.family == "diagonal"
             kind = type(own.guide) if own and is_own else _AUTOGUIDES[self.family]
-            sampler = sampler_of(kind(model, **({"rank": self.rank} if self.rank else {})), job.density)
+            sampler = sampler_of(
+                kind(model, **({"rank": self.rank} if self.rank else {})), job.density
+            )
             if layout := sampler.shared_layout(job.rng):
                 return FittedGuide(sampler, layout.write(*self.mixture.components), self.divergence)
         covariance = self.family if job.density.dim > 1 else "diagonal"
         guide = AutoGaussianMixture(model, self.size, covariance=covariance, rank=self.rank)
-        return FittedGuide(sampler_of(guide, job.density), mixture_params(guide, self.mixture), self.divergence)
+        return FittedGuide(
+            sampler_of(guide, job.density), mixture_params(guide, self.mixture), self.divergence
+        )
 
 
 def mean_field(task: Task) -> Iterator[Gaussians]:

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..checks.base import REMEDIES_AFTER_REPAIR
 from ..effort import PLAIN_DRAWS
 from ..fitting.fits import as_fit
 from ..fitting.fitter import Solution
 from ..fitting.svi import retrained
 from ..guides.fitted import FittedGuide, OwnGuide
-from ..model.job import Job
-from ..checks.base import REMEDIES_AFTER_REPAIR
-from ..results.report import Report
 from ..model.inputs import in_user_precision
+from ..model.job import Job
 from ..montecarlo import Estimate, mean_of
 from ..pipeline import Audit, RepairInputs
 from ..reference.posterior import Posterior
 from ..results.fit import Fit
+from ..results.report import Report
 from ..results.verdicts import Finding, Verdict, with_error
 from . import families
 from .base import Candidate, Task
@@ -64,7 +64,11 @@ def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs, keep_f
 def _failure(report: Report, keep_family: bool) -> Finding:
     """What came closest, and how close."""
     name, checks = report.guide_name, report.checks
-    what = f"Trained further, {name} still does not pass" if keep_family else f"No guide passed, and this {name} came closest"
+    what = (
+        f"Trained further, {name} still does not pass"
+        if keep_family
+        else f"No guide passed, and this {name} came closest"
+    )
     short = checks[checks["verdict"] == report.verdict].dropna(subset="value")
     if report.reference.problems or short.empty:
         how = "the reference cannot vouch for it"
@@ -87,16 +91,22 @@ def _guides(
     if keep_family or origin.own.is_amortised:
         yield _trained_further(audit.job, origin.own), ()
     if not keep_family:
-        for candidate in _promising(_trials(audit, Task(audit.job, posterior, origin.layout)), posterior):
+        for candidate in _promising(
+            _trials(audit, Task(audit.job, posterior, origin.layout)), posterior
+        ):
             yield candidate.as_guide(), (_ENCODER_LOST,) if origin.own.is_amortised else ()
 
 
 def _trained_further(job: Job, own: OwnGuide) -> FittedGuide:
     if own.guide is None:
-        raise ValueError("keep_family needs the guide, which the report's pickle could not hold. Audit it again.")
+        raise ValueError(
+            "keep_family needs the guide, which the report's pickle could not hold. Audit it again."
+        )
     guide = FittedGuide.of(own.guide, own.params, job.density, "reverse")
     if not guide.sampler.flat.param_types:
-        raise ValueError(f"keep_family has nothing to train: {guide.name} has no params of its own.")
+        raise ValueError(
+            f"keep_family has nothing to train: {guide.name} has no params of its own."
+        )
     return replace(guide, params=retrained(job, guide))
 
 
@@ -121,10 +131,14 @@ def _promising(trials: Iterator[_Trial], posterior: Posterior) -> Iterator[Candi
                     continue  # no richer, only fitted otherwise
                 yield old
             held = None
-        is_close = not log_evidence - trial.elbo.value - 2 * np.hypot(error, trial.elbo.se) > _GOOD_KL
+        is_close = (
+            not log_evidence - trial.elbo.value - 2 * np.hypot(error, trial.elbo.se) > _GOOD_KL
+        )
         if trial.verdict and not is_close:
             held = trial
-        elif trial.verdict or (trial.verdict is Verdict.INCONCLUSIVE and is_close and np.isfinite(error)):
+        elif trial.verdict or (
+            trial.verdict is Verdict.INCONCLUSIVE and is_close and np.isfinite(error)
+        ):
             yield trial.candidate  # more draws may well decide for one that is nearly exact
         else:
             failures.append(trial)

@@ -22,7 +22,7 @@ class Carried(NamedTuple):
     task: Task
     transport: Transport
     base: Mixture
-    divergence = "forward"
+    divergence: str = "forward"
 
     @property
     def size(self) -> int:
@@ -37,7 +37,9 @@ class Carried(NamedTuple):
         density, count = self.task.job.density, len(self.base.weights)
         covariance = "full" if count > 1 and density.dim <= _MIXED else "diagonal"
         guide = AutoTransport(density.model.continuous, self.transport, count, covariance)
-        return FittedGuide(sampler_of(guide, density), mixture_params(guide, self.base), self.divergence)
+        return FittedGuide(
+            sampler_of(guide, density), mixture_params(guide, self.base), self.divergence
+        )
 
 
 def transported(task: Task) -> Iterator[Carried]:
@@ -56,7 +58,9 @@ def transported_mixtures(task: Task) -> Iterator[Carried]:
         mixture = fit_mixture(white[:, mixed], count, correlated=dim <= _MIXED)
         if dim > _MIXED:
             locs, sds = np.zeros((count, dim)), np.ones((count, dim))
-            locs[:, mixed], sds[:, mixed] = zip(*((c.loc, c.sd) for c in mixture.components), strict=True)
+            locs[:, mixed], sds[:, mixed] = zip(
+                *((c.loc, c.sd) for c in mixture.components), strict=True
+            )
             mixture = Mixture(mixture.weights, tuple(map(independent, locs, sds)))
         yield Carried(task, transport, mixture)
 

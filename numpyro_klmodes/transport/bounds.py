@@ -33,7 +33,11 @@ class SoftEdges(NamedTuple):
         xp, own = namespace(white), white[..., self.columns]
         low, high = own / self.widths, (1 - own) / self.widths
         (log_share, rise), (log_rest, fall) = _log_ramp(low, high), _log_ramp(high, low)
-        log_slope = -xp.logaddexp(-low, 0.0) - xp.logaddexp(-high, 0.0) + xp.log(-xp.expm1(-1 / self.widths))
+        log_slope = (
+            -xp.logaddexp(-low, 0.0)
+            - xp.logaddexp(-high, 0.0)
+            + xp.log(-xp.expm1(-1 / self.widths))
+        )
         log_slope = log_slope - log_share - log_rest - 2 * xp.log(self.widths)
         bend = (xp.tanh(high / 2) - xp.tanh(low / 2)) / 2 - rise + fall
 
@@ -41,7 +45,11 @@ class SoftEdges(NamedTuple):
             pulled = gradient[..., self.columns] * xp.exp(log_slope) + bend / self.widths
             return with_columns(gradient, self.places, pulled)
 
-        return Image(with_columns(white, self.places, log_share - log_rest), xp.sum(log_slope, axis=-1), pull_back)
+        return Image(
+            with_columns(white, self.places, log_share - log_rest),
+            xp.sum(log_slope, axis=-1),
+            pull_back,
+        )
 
     def whiten(self, z: Any) -> Any:
         xp, own = namespace(z), z[..., self.columns]
@@ -72,14 +80,20 @@ class SoftFloors(NamedTuple):
 
         def pull_back(gradient: Any) -> Any:
             pulled = (gradient[..., self.columns] - 1) * xp.exp(log_slope)
-            return with_columns(gradient, self.places, pulled + (1 - xp.tanh(above / 2)) / 2 / self.widths)
+            return with_columns(
+                gradient, self.places, pulled + (1 - xp.tanh(above / 2)) / 2 / self.widths
+            )
 
-        return Image(with_columns(white, self.places, log_value), xp.sum(log_slope, axis=-1), pull_back)
+        return Image(
+            with_columns(white, self.places, log_value), xp.sum(log_slope, axis=-1), pull_back
+        )
 
     def whiten(self, z: Any) -> Any:
         xp = namespace(z)
         value = xp.exp(z[..., self.columns])
-        return with_columns(z, self.places, value + self.widths * xp.log(-xp.expm1(-value / self.widths)))
+        return with_columns(
+            z, self.places, value + self.widths * xp.log(-xp.expm1(-value / self.widths))
+        )
 
     def as_argument(self) -> Self:
         return self
@@ -91,7 +105,7 @@ def _log_softplus(x: Any) -> Any:
 
 
 def _log_ramp(near: Any, far: Any) -> tuple[Any, Any]:
-    """log(softplus(near) − softplus(−far)), and its derivative as `near` grows and `far` shrinks."""
+    """log(softplus(near) − softplus(−far)), and its slope as `near` grows and `far` shrinks."""
     xp = namespace(near)
     # The difference is a softplus too, and in this form nothing cancels.
     inner = near + xp.log(-xp.expm1(-near - far)) - xp.logaddexp(-far, 0.0)

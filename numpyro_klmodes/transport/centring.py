@@ -48,7 +48,8 @@ class Centring:
         def run(gradient: np.ndarray) -> list[np.ndarray]:
             return _on_rows(self.hierarchy.programs[0], white, gradient, self.data)
 
-        return Image(*run(np.zeros_like(white))[:2], lambda gradient: run(gradient)[2])
+        z, log_jacobian, _ = run(np.zeros_like(white))
+        return Image(z, log_jacobian, lambda gradient: run(gradient)[2])
 
     def whiten(self, z: Any) -> Any:
         if isinstance(z, jax.Array):
@@ -66,9 +67,9 @@ def _on_rows(program: Any, points: np.ndarray, gradients: np.ndarray, data: dict
 
 
 def weighted_solutions(weights: np.ndarray, terms: np.ndarray, *moments: np.ndarray) -> np.ndarray:
-    """For each column of `weights`, the inverse of the terms' weighted Gram matrix times `moments`."""
+    """Least squares on the `terms` for each column of `weights`, given the weighted `moments`."""
     count = terms.shape[1]
-    grams = (weights.T @ (terms[:, :, None] * terms[:, None]).reshape(-1, count**2))
+    grams = weights.T @ (terms[:, :, None] * terms[:, None]).reshape(-1, count**2)
     return solve_each(grams.reshape(-1, count, count), np.stack(moments, axis=-1))
 
 

@@ -27,7 +27,9 @@ _LOOSE = 0.5  # conditional over marginal sd
 def blank_transport(density: Density) -> Transport:
     """With the stages of `first_transport`, so that their kernel can be compiled early."""
     hierarchy, frame = hierarchy_of(density), independent(density.model.example)
-    return Transport(frame, Stages((Centring(hierarchy, hierarchy.no_data),) if hierarchy.sites else ()))
+    return Transport(
+        frame, Stages((Centring(hierarchy, hierarchy.no_data),) if hierarchy.sites else ())
+    )
 
 
 def first_transport(density: Density, rng: np.random.Generator, gaussian: Gaussian) -> Transport:
@@ -38,7 +40,9 @@ def first_transport(density: Density, rng: np.random.Generator, gaussian: Gaussi
     return _centred(hierarchy, rng, z) or blank_transport(density)
 
 
-def refitted(density: Density, rng: np.random.Generator, old: Transport, z: np.ndarray, ess: float) -> Transport:
+def refitted(
+    density: Density, rng: np.random.Generator, old: Transport, z: np.ndarray, ess: float
+) -> Transport:
     """With the same stages, so that the same kernel serves."""
     match old.outer.maps:
         case [Centring(hierarchy)]:
@@ -56,7 +60,9 @@ def _centred(hierarchy: Hierarchy, rng: np.random.Generator, z: np.ndarray) -> T
     return None
 
 
-def _frame(density: Density, rng: np.random.Generator, outer: Stages, cloud: Cloud, drivers: np.ndarray) -> Gaussian:
+def _frame(
+    density: Density, rng: np.random.Generator, outer: Stages, cloud: Cloud, drivers: np.ndarray
+) -> Gaussian:
     frame = matched(*cloud, drivers)
     if density.dim <= DENSE_LIMIT:
         return frame
@@ -65,7 +71,9 @@ def _frame(density: Density, rng: np.random.Generator, outer: Stages, cloud: Clo
         return low_rank_curvature(slopes, frame, rng, products)
 
 
-def best_survey(density: Density, rng: np.random.Generator, cloud: Cloud, belong: Callable) -> Survey:
+def best_survey(
+    density: Density, rng: np.random.Generator, cloud: Cloud, belong: Callable
+) -> Survey:
     """In the model's own coordinates, or in its plain or its thorough centring."""
     fitted, held = cloud.split()
     best, least = None, misfit(fitted, held)
@@ -75,18 +83,25 @@ def best_survey(density: Density, rng: np.random.Generator, cloud: Cloud, belong
             found = misfit(fitted.inside(stages), held.inside(stages))
             if found < least * (CLEARLY if hierarchy.thorough else _FAR_WORSE):
                 best, least = hierarchy, found
-    outer = with_soft_bounds(density, Stages((Centring.fitted(best, *cloud),) if best else ()), cloud)
+    outer = with_soft_bounds(
+        density, Stages((Centring.fitted(best, *cloud),) if best else ()), cloud
+    )
     return Survey.of(density, rng, outer, cloud, belong)
 
 
-def with_soft_bounds(density: Density, outer: Stages, cloud: Cloud, *, is_narrow: bool = False) -> Stages:
+def with_soft_bounds(
+    density: Density, outer: Stages, cloud: Cloud, *, is_narrow: bool = False
+) -> Stages:
     """For large sites between bounds and for ordered ones, if that measures better.
 
     A cloud that `is_narrow` cannot show the bend in a few gaps, so they are straightened anyway.
     """
     model, is_kept = density.model, kept_by(density, outer)
     is_gap = np.concatenate(
-        [np.ravel(s.is_ordered & (np.indices(s.free_shape or (1,))[-1] > 0)) for s in model.latents.values()]
+        [
+            np.ravel(s.is_ordered & (np.indices(s.free_shape or (1,))[-1] > 0))
+            for s in model.latents.values()
+        ]
     )
     is_between = is_kept & model.by_coordinate("is_interval")
     is_between[smallest_sites(model, is_kept, effort.MAX_SLID)] = False  # as they may be drivers
@@ -95,11 +110,15 @@ def with_soft_bounds(density: Density, outer: Stages, cloud: Cloud, *, is_narrow
             inside = cloud.inside(outer).finite()
             stage = Stages((kind.around(matched(*inside, NO_DRIVERS), np.flatnonzero(columns)),))
             before, after = (misfit(*each.split()) for each in (inside, inside.inside(stage)))
-            outer = stage.then(outer) if after < before or (is_narrow and kind is SoftFloors) else outer
+            outer = (
+                stage.then(outer) if after < before or (is_narrow and kind is SoftFloors) else outer
+            )
     return outer
 
 
-def completed(density: Density, rng: np.random.Generator, outer: Stages, cloud: Cloud, drivers: np.ndarray) -> Transport:
+def completed(
+    density: Density, rng: np.random.Generator, outer: Stages, cloud: Cloud, drivers: np.ndarray
+) -> Transport:
     """`outer`, with all that lies inside it: bends among the drivers, margins and a frame."""
     cloud = cloud.inside(outer).finite()
     bends = bends_among(drivers, cloud)
@@ -108,7 +127,10 @@ def completed(density: Density, rng: np.random.Generator, outer: Stages, cloud: 
     # A curve would bend a tight ridge, so a coordinate on one gets its curve after whitening.
     if margins := Margins.fitted(cloud.z, left[frame.conditional_sd > _LOOSE * frame.sd]):
         outer, cloud = Stages((margins,)).then(outer), cloud.inside(Stages((margins,))).finite()
-        frame, left = _frame(density, rng, outer, cloud, drivers), np.setdiff1d(left, margins.columns)
+        frame, left = (
+            _frame(density, rng, outer, cloud, drivers),
+            np.setdiff1d(left, margins.columns),
+        )
     ess = float(np.median(effective_size(frame.whiten(cloud.z).T[:64] ** 2)))
     frame = refit(frame, cloud.z, ess)
     return Transport(frame, outer, Margins.fitted(frame.whiten(cloud.z), left, standard=True))

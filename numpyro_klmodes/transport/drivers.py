@@ -31,7 +31,7 @@ def find_drivers(
     """Strongest first. A gradient is as large as its coordinate's conditional spread is small."""
     candidates = smallest_sites(model, allowed & ~model.inert, MAX_CANDIDATE_DRIVERS)
     site_sizes = [math.prod(site.free_shape) for site in model.latents.values()]
-    odds = (np.repeat(site_sizes, site_sizes) ** -0.25 * np.where(model.is_real, 1, _SCALE_BONUS))
+    odds = np.repeat(site_sizes, site_sizes) ** -0.25 * np.where(model.is_real, 1, _SCALE_BONUS)
     sizes = np.abs(gradients - np.median(gradients, axis=0))
     sizes = -np.log(sizes + 0.1 * np.median(sizes, axis=0) + 1e-300)  # zero says little
     sizes, scores = sizes - sizes.mean(axis=0), normal_scores(z[:, candidates])
@@ -41,7 +41,9 @@ def find_drivers(
         slopes = scores.T @ sizes / len(z) * counted / 0.8  # for the floor above
         noise = sizes.var(axis=0) / len(z) / 0.8**2 * counted * scores.var(axis=0)[:, None]
         strengths = np.sum(slopes**2 - noise, axis=1)
-        is_clear = strengths > _LEAST_STRENGTH + _NOISE_MARGIN * np.sqrt(2 * np.sum(noise**2, axis=1))
+        is_clear = strengths > _LEAST_STRENGTH + _NOISE_MARGIN * np.sqrt(
+            2 * np.sum(noise**2, axis=1)
+        )
         if not is_clear.any():
             break
         best = np.argmax(strengths * is_clear * odds[candidates])

@@ -112,7 +112,9 @@ class Hierarchy:
             site = trace[name]
             free[name] = in_step_order(site, biject_to(site["fn"].support).inv(site["value"]))
             scale = _given(site, free[name])[1]
-            log_jacobians[name] = jnp.sum(jnp.log(scale) + log_shrinkage(scale, conditions[name][1]))
+            log_jacobians[name] = jnp.sum(
+                jnp.log(scale) + log_shrinkage(scale, conditions[name][1])
+            )
         return _joined(free), sum(log_jacobians[name] for name in self.sites)
 
     def _colour(self, site: dict, white: Any, factor: Any, precision: Any, shift: Any) -> tuple:
@@ -130,7 +132,9 @@ class Hierarchy:
         log_slopes = jnp.log(own_scale) + log_shrinkage(factor * own_scale, precision)
         return prior.unrolled(standardised, white, factor, precision, shift), log_slopes.sum()
 
-    def _trace_read(self, z: Any, gradient: Any, data: Mapping[str, PseudoData]) -> tuple[Any, dict]:
+    def _trace_read(
+        self, z: Any, gradient: Any, data: Mapping[str, PseudoData]
+    ) -> tuple[Any, dict]:
         """The inverse of `colour`, and each site's `Evidence`."""
         model, evidence = self.density.model, {}
         free, gradients = model.split(z), model.split(gradient)
@@ -138,7 +142,9 @@ class Hierarchy:
         for name, (factor, precision, shift) in self._conditions(z, data).items():
             loc, scale = _given(trace[name], x := free[name])
             noise = (x - loc) / scale
-            evidence[name] = _evidence(x, scale, scale * gradients[name] + noise, factor, name in self._joint)
+            evidence[name] = _evidence(
+                x, scale, scale * gradients[name] + noise, factor, name in self._joint
+            )
             if name in self._joint:
                 root, offset = _joint_root(loc, scale, factor, precision, shift)
                 free[name] = noise.ravel() @ root - offset
@@ -218,7 +224,12 @@ def _sites_with_priors(model: FlatModel) -> tuple[dict[str, bool], list[str]]:
     whole: dict[str, bool] = {}
 
     def priors(z: jax.Array, seed: jax.Array) -> dict:
-        trace, found = model.trace(seed if model.summation else 0, substitute_fn=partial(constrained, model.split(z))), {}
+        trace, found = (
+            model.trace(
+                seed if model.summation else 0, substitute_fn=partial(constrained, model.split(z))
+            ),
+            {},
+        )
         for name, site in model.latents.items():
             if site.has_proper_prior and (prior := prior_of(trace[name]["fn"])):
                 whole[name] = prior.is_elementwise and not is_in_control_flow(trace[name])
@@ -240,7 +251,14 @@ def _factors_of(model: FlatModel, plain: list[str], centred: Mapping) -> dict[st
     found: dict[str, Factors] = {}
     for name in sorted(plain, key=lambda name: -math.prod(model.shapes[name])):
         factors, is_read = traced(name), any(name in other.reads for other in found.values())
-        is_affordable = not factors.is_matrix or 1 < math.prod(model.shapes[name]) <= MAX_JOINT_BLOCK
-        if factors.reads and is_affordable and not is_read and factors.reads.isdisjoint({*centred, *found}):
+        is_affordable = (
+            not factors.is_matrix or 1 < math.prod(model.shapes[name]) <= MAX_JOINT_BLOCK
+        )
+        if (
+            factors.reads
+            and is_affordable
+            and not is_read
+            and factors.reads.isdisjoint({*centred, *found})
+        ):
             found[name] = factors
     return found

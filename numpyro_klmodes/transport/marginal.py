@@ -7,7 +7,7 @@ Gaussian is a lower bound on the drivers' marginal density: mass that it shows i
 from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -19,7 +19,6 @@ from ..gaussian.climb import climb
 from ..gaussian.curvature import whitening
 from ..gaussian.fit import Target
 from ..gaussian.noise import enough_draws, matched_noise
-from ..montecarlo import effective_size
 
 _DEPTH = 7.0  # nats below the densest stop, at which a walk ends
 _FIRST_STEP, _GROWTH = 1.6, 1.25  # in sds, and from each step to the next
@@ -46,7 +45,9 @@ class Stop(NamedTuple):
 class Marginal:
     """The density of the `drivers` alone, wherever rows of draws `belong` to the mode."""
 
-    def __init__(self, target: Target, rng: np.random.Generator, drivers: np.ndarray, belong: Callable) -> None:
+    def __init__(
+        self, target: Target, rng: np.random.Generator, drivers: np.ndarray, belong: Callable
+    ) -> None:
         self._target, self._rng, self.drivers, self._belong = target, rng, drivers, belong
 
     @cached_property
@@ -78,7 +79,9 @@ class Marginal:
         frame = near
         with np.errstate(all="ignore"):
             frame = whitening(slopes, frame, self._rng, DENSE_LIMIT)
-            peak = climb(objective, np.zeros(near.dim), max_evaluations=effort.PEAK_EVALUATIONS, flat=0.005)
+            peak = climb(
+                objective, np.zeros(near.dim), max_evaluations=effort.PEAK_EVALUATIONS, flat=0.005
+            )
             frame = whitening(slopes, frame.at(frame.colour(peak.point)), self._rng, DENSE_LIMIT)
             height, own = peak.value + frame.entropy - frame.dim / 2, self._slopes(values, frame)
             z = frame.colour(self._noise[:: max(len(self._noise) // _CHECKED, 1)])
@@ -100,7 +103,14 @@ class Marginal:
         by_skew = mean_gradient(frame.colour(frame.pull(pull))[None]) - at_peak
         return (at_peak + (by_spread + by_skew) / _NEARBY**2)[self.drivers]
 
-    def highest(self, values: np.ndarray, near: Gaussian, axes: np.ndarray, evaluations: int, flat: float = _FLAT) -> Stop:
+    def highest(
+        self,
+        values: np.ndarray,
+        near: Gaussian,
+        axes: np.ndarray,
+        evaluations: int,
+        flat: float = _FLAT,
+    ) -> Stop:
         """Among those that the rows `axes`, each an sd long, lead to from `values`."""
         stops: list[Stop] = []
 
@@ -116,13 +126,18 @@ class Marginal:
 
     def explored(self, near: Gaussian) -> tuple[Stop, Gaussian, list[list[Stop]]]:
         """The highest stop, the Gaussian with the curvature there, and the walks from it."""
-        values, sd = near.loc[self.drivers], np.minimum(_HIDDEN * near.sd[self.drivers], _FIRST_GUESS)
+        values, sd = (
+            near.loc[self.drivers],
+            np.minimum(_HIDDEN * near.sd[self.drivers], _FIRST_GUESS),
+        )
         for _ in range(effort.EXPLORATIONS):
             peak = self.highest(values, near, np.diag(sd), effort.PEAK_STOPS, _FLAT / 4)
             steps = [self.at(peak.values + axis, peak.gaussian).slopes for axis in np.diag(sd) / 4]
             curvature = 4 * (peak.slopes - steps) * sd
             sizes, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-            metric = from_root(peak.values, sd[:, None] * vectors / np.sqrt(sizes.clip(_FIRST_GUESS**2)))
+            metric = from_root(
+                peak.values, sd[:, None] * vectors / np.sqrt(sizes.clip(_FIRST_GUESS**2))
+            )
             walks = self.walks(peak, metric)
             values, height, _, near, *_ = max(chain([peak], *walks), key=_height)
             if height < peak.log_density + 1:  # or else the climb had stalled on a plateau
@@ -133,12 +148,16 @@ class Marginal:
     def leads_to(self, known: list[Stop], metric: Gaussian, point: np.ndarray) -> bool:
         """Whether a climb from the point ends among the `known` stops, or nowhere that matters."""
         peak, axes = max(known, key=_height), np.diag(2 * metric.sd)
-        end = self.highest(point[self.drivers], peak.gaussian.at(point), axes, effort.RETURNING_STOPS)
+        end = self.highest(
+            point[self.drivers], peak.gaussian.at(point), axes, effort.RETURNING_STOPS
+        )
         if end.log_density < peak.log_density - 2 * _DEPTH:
             return True
         nearest = min(known, key=lambda stop: metric.apart2(stop.values, end.values))
         ours = self.at(end.values, nearest.gaussian)
-        gap = ours.gaussian.apart2(*self._held(np.array([ours.gaussian.loc, end.gaussian.loc]), end.values))
+        gap = ours.gaussian.apart2(
+            *self._held(np.array([ours.gaussian.loc, end.gaussian.loc]), end.values)
+        )
         halfway = self.at((end.values + nearest.values) / 2, nearest.gaussian)
         return gap < 1 and halfway.log_density > min(map(_height, (end, nearest))) - _VALLEY
 
@@ -148,12 +167,17 @@ class Marginal:
         odds = special.softmax([stop.log_density / 2 for stop in stops])
         picks = [stops[i] for i in self._rng.choice(len(stops), effort.SCOUTED_STOPS, p=odds)]
         aside = metric.stretch(self._rng.normal(0, 0.5, (len(picks), metric.dim)))
-        near = (self.at(stop.values + step, stop.gaussian) for stop, step in zip(picks, aside, strict=True))
+        near = (
+            self.at(stop.values + step, stop.gaussian)
+            for stop, step in zip(picks, aside, strict=True)
+        )
         found = notable([*picks, *near])
-        return self._rng.permutation(np.concatenate([self.draws_at(s, count // len(found)) for s in found]))
+        return self._rng.permutation(
+            np.concatenate([self.draws_at(s, count // len(found)) for s in found])
+        )
 
     def walks(self, first: Stop, metric: Gaussian) -> list[list[Stop]]:
-        """Along each driver, in rising order, while the others follow. `metric` is their Gaussian."""
+        """Up along each driver, while the others follow. `metric` is their Gaussian."""
         return [self._walk(first, metric, index) for index in range(metric.dim)]
 
     def _walk(self, first: Stop, metric: Gaussian, index: int) -> list[Stop]:
@@ -179,5 +203,3 @@ def notable(stops: list[Stop]) -> list[Stop]:
     """Without an end that overshot by far."""
     top = max(map(_height, stops), default=0)
     return [stop for stop in stops if stop.log_density > top - 2 * _DEPTH]
-
-

@@ -14,7 +14,10 @@ from .hinges import hinges, namespace, places_of, with_columns
 _KNOTS, _WIDTH = np.array([-3.2, -2.3, -1.4, -0.5, 0.5, 1.4, 2.3, 3.2]), 0.3  # in sds
 _LEVELS = 41  # quantiles that are matched
 _TAIL_DRAWS = 4.0  # effective ones, beyond the last of them
-_LEAST_KL, _LEAST_EVIDENCE = 0.002, 12.0  # of a margin that is worth a curve; and that times the ESS
+_LEAST_KL, _LEAST_EVIDENCE = (
+    0.002,
+    12.0,
+)  # of a margin that is worth a curve; and that times the ESS
 _GRID, _NEWTON_STEPS = np.linspace(-4, 4, 17), 3  # for the inverse
 
 
@@ -45,9 +48,13 @@ class Margins(NamedTuple):
         xp, (value, slope, bend) = namespace(white), self._curves(white[..., self.columns])
 
         def pull_back(gradient: Any) -> Any:
-            return with_columns(gradient, self.places, gradient[..., self.columns] * slope + bend / slope)
+            return with_columns(
+                gradient, self.places, gradient[..., self.columns] * slope + bend / slope
+            )
 
-        return Image(with_columns(white, self.places, value), xp.sum(xp.log(slope), axis=-1), pull_back)
+        return Image(
+            with_columns(white, self.places, value), xp.sum(xp.log(slope), axis=-1), pull_back
+        )
 
     def whiten(self, z: Any) -> Any:
         xp, goal = namespace(z), z[..., self.columns]
@@ -79,10 +86,21 @@ class Margins(NamedTuple):
         chosen = np.sort(np.argsort(-gaps)[: min(np.count_nonzero(gaps), MAX_MARGINS)])
         if not len(chosen):
             return None
-        columns, quantiles, ess, (values, shares, _) = among[chosen], quantiles[chosen], ess[chosen], _pieces(white)
-        rough = np.maximum(np.gradient(quantiles, white, axis=1), 1e-6 * unit[chosen]) @ shares / shares.sum(axis=0)
+        columns, quantiles, ess, (values, shares, _) = (
+            among[chosen],
+            quantiles[chosen],
+            ess[chosen],
+            _pieces(white),
+        )
+        rough = (
+            np.maximum(np.gradient(quantiles, white, axis=1), 1e-6 * unit[chosen])
+            @ shares
+            / shares.sum(axis=0)
+        )
         # Past the draws a long tail may end in a cliff, so it is not drawn out in full.
-        rough[:, [0, -1]] = np.sqrt(rough * np.minimum(rough, np.median(rough, axis=1)[:, None]))[:, [0, -1]]
+        rough[:, [0, -1]] = np.sqrt(rough * np.minimum(rough, np.median(rough, axis=1)[:, None]))[
+            :, [0, -1]
+        ]
         weights = bell**2 / (levels * (1 - levels)) / (rough @ shares.T) ** 2
         design = np.column_stack([np.ones(_LEVELS), values])
         # The rough slopes steady the outermost pieces, which few quantiles reach.

@@ -43,7 +43,8 @@ class Prior:
     def for_each_of(self, x: jax.Array) -> "Prior":
         """In full shape, so that a `scan` can stack it."""
         tril = None if self.tril is None else jnp.broadcast_to(self.tril, (*x.shape, x.shape[-1]))
-        return Prior(*jnp.broadcast_arrays(self.loc, self.scale, x)[:2], tril, self.is_walk)
+        loc, scale, _ = jnp.broadcast_arrays(self.loc, self.scale, x)
+        return Prior(loc, scale, tril, self.is_walk)
 
     def locs_given(self, x: jax.Array) -> jax.Array:
         """Each entry's location, given the earlier entries of `x`."""

@@ -26,13 +26,17 @@ class Profile(NamedTuple):
         """`log_mass` is the whole, as far as it is known."""
         grid, cell = np.linspace(values[0], values[-1], 2000, retstep=True)
         log_masses = np.interp(grid, values, log_densities) + np.log(cell)
-        return cls(coordinate, grid, np.exp(log_masses - np.fmax(log_mass, special.logsumexp(log_masses))))
+        return cls(
+            coordinate, grid, np.exp(log_masses - np.fmax(log_mass, special.logsumexp(log_masses)))
+        )
 
     def unvisited(self, z: np.ndarray) -> float:
         """The share in a tail that the draws `z` have far too seldom been in, or else zero."""
         own = z[:, self.coordinate]
         cuts = np.quantile(own, [_EDGES, 1 - _EDGES])
-        tails = np.array([self.values < cuts[0, :, None], self.values > cuts[1, :, None]]) @ self.masses
+        tails = (
+            np.array([self.values < cuts[0, :, None], self.values > cuts[1, :, None]]) @ self.masses
+        )
         luck = max(_UNLUCKY / effective_size(own[None])[0], _NOTABLE)
         return float(np.max(tails * (tails > _TOO_SELDOM * _EDGES + luck)))
 

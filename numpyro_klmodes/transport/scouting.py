@@ -31,17 +31,24 @@ class Scouted(NamedTuple):
     log_mass: float
 
 
-def scout(density: Density, rng: np.random.Generator, gaussian: Gaussian) -> tuple[Scouted, Callable] | None:
+def scout(
+    density: Density, rng: np.random.Generator, gaussian: Gaussian
+) -> tuple[Scouted, Callable] | None:
     """With a test of whether a point leads into it. None if the centring leaves no such funnel."""
     count = effort.SCOUTING_DRAWS * density.dim
     if len((cloud := Cloud.of(density, gaussian.sample(rng, count))).z) < effort.FIRST_DRAWS:
         return None
-    outer = with_soft_bounds(density, first_transport(density, rng, gaussian).outer, cloud, is_narrow=True)
+    outer = with_soft_bounds(
+        density, first_transport(density, rng, gaussian).outer, cloud, is_narrow=True
+    )
     found = drivers_in(density, outer, cloud := cloud.inside(outer).finite())
     if not any(driver.strength > _STRONG for driver in found):
         return None
     drivers, target = np.array([driver.coordinate for driver in found]), PulledBack(density, outer)
-    marginal, near = Marginal(target, rng, drivers, lambda z: np.ones(len(z))), matched(*cloud, drivers)
+    marginal, near = (
+        Marginal(target, rng, drivers, lambda z: np.ones(len(z))),
+        matched(*cloud, drivers),
+    )
     if not marginal.at(near.loc[drivers], near).is_sound:
         return None
     peak, metric, walks = marginal.explored(near)

@@ -48,11 +48,15 @@ class Curves(NamedTuple):
         xp, drivers = namespace(z), z @ self.select.T - self.centre
         values, slopes = hinges(drivers, self.knots, self.widths)
         values = values - hinges(0 * self.centre, self.knots, self.widths)[0]
-        return drivers, xp.concat([drivers, xp.reshape(values, (*z.shape[:-1], -1))], axis=-1), slopes
+        return (
+            drivers,
+            xp.concat([drivers, xp.reshape(values, (*z.shape[:-1], -1))], axis=-1),
+            slopes,
+        )
 
 
 class Spreads(NamedTuple):
-    """y ↦ offset + drivers @ trends + sd · (y + curves @ shifts), with log sd = curves @ log_sds."""
+    """y ↦ offset + drivers @ trends + exp(curves @ log_sds) · (y + curves @ shifts)."""
 
     curves: Curves
     basis: Basis | None
@@ -88,15 +92,21 @@ class Spreads(NamedTuple):
     def whiten(self, z: Any) -> Any:
         y, (drivers, curves, _) = self._read(z), self.curves.at(z)
         spread = y - self.offset - drivers @ self.trends
-        return self._moved(z, y, spread * namespace(z).exp(-curves @ self.log_sds) - curves @ self.shifts)
+        return self._moved(
+            z, y, spread * namespace(z).exp(-curves @ self.log_sds) - curves @ self.shifts
+        )
 
     def as_argument(self) -> Self:
         return self
 
     @classmethod
-    def fitted(cls, curves: Curves, basis: Basis | None, z: np.ndarray, gradients: np.ndarray) -> Self:
+    def fitted(
+        cls, curves: Curves, basis: Basis | None, z: np.ndarray, gradients: np.ndarray
+    ) -> Self:
         """To the least Fisher divergence given the drivers, which has no noise for a Gaussian."""
-        y, slopes = (z, gradients) if basis is None else (z @ basis.read.T, gradients @ basis.write.T)
+        y, slopes = (
+            (z, gradients) if basis is None else (z @ basis.read.T, gradients @ basis.write.T)
+        )
         drivers, values, _ = curves.at(z)
         lines, terms = (np.column_stack([np.ones(len(z)), each]) for each in (drivers, values))
         centre = np.median(y, axis=0)

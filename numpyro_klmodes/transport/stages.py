@@ -67,11 +67,18 @@ class PulledBack:
     """A `Target` over the near side of `stages`."""
 
     def __init__(self, density: Density, stages: Stages) -> None:
-        self._density, self._stages, self.dim, self.work = density, stages, density.dim, density.work
+        self._density, self._stages, self.dim, self.work = (
+            density,
+            stages,
+            density.dim,
+            density.work,
+        )
 
     def log_density(self, white: np.ndarray) -> np.ndarray:
         z, log_jacobian, _ = self._stages.image(white)
-        return np.nan_to_num(self._density.log_density(z) + log_jacobian, nan=-np.inf, neginf=-np.inf)
+        return np.nan_to_num(
+            self._density.log_density(z) + log_jacobian, nan=-np.inf, neginf=-np.inf
+        )
 
     def with_gradients(self, white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         z, log_jacobian, pull_back = self._stages.image(white)

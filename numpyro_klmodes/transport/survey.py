@@ -50,7 +50,12 @@ class Survey(NamedTuple):
 
     @classmethod
     def of(
-        cls, density: Density, rng: np.random.Generator, outer: Stages, cloud: Cloud, belong: Callable
+        cls,
+        density: Density,
+        rng: np.random.Generator,
+        outer: Stages,
+        cloud: Cloud,
+        belong: Callable,
     ) -> Self:
         """`belong` says which rows lie in the mode that is surveyed."""
         cloud, target = cloud.inside(outer).finite(), PulledBack(density, outer)
@@ -69,14 +74,19 @@ class Survey(NamedTuple):
             whole, metric = log_mass(), moments_of(tamed(self.cloud.z[:, drivers]))
         for index, stops in enumerate(self.walks):
             # The other drivers are integrated out as if they kept their spread.
-            others = metric.log_det - np.log(metric.sd[index] / (2 * np.pi) ** ((metric.dim - 1) / 2))
+            others = metric.log_det - np.log(
+                metric.sd[index] / (2 * np.pi) ** ((metric.dim - 1) / 2)
+            )
             if len(stops) > 1:
                 heights = np.array([stop.elbo for stop in stops]).clip(-1e100) + others
                 values = [stop.values[index] for stop in stops]
                 found.append(Profile.of(drivers[index], values, heights, whole))
         if self.outer.maps:
             parents = smallest_sites(density.model, kept_by(density, self.outer), effort.MAX_SLID)
-            target, left = PulledBack(density, self.outer), np.setdiff1d(parents, drivers if self.walks else [])
+            target, left = (
+                PulledBack(density, self.outer),
+                np.setdiff1d(parents, drivers if self.walks else []),
+            )
             found += filter(None, (slide(target, self.cloud.z, each) for each in left))
         return tuple(map(self._outside, found))
 
@@ -98,9 +108,14 @@ class Survey(NamedTuple):
         if walks:
             count = max(int(_WALKED_SHARE * len(cloud.z)) // sum(map(len, walks)), 4)
             walked = [self.marginal.draws_at(stop, count) for stops in walks for stop in stops]
-            more = Cloud.of(PulledBack(self.density, self.outer), rng.permutation(np.concatenate(walked)))
+            more = Cloud.of(
+                PulledBack(self.density, self.outer), rng.permutation(np.concatenate(walked))
+            )
             fitted, held = map(Cloud.joined, (fitted, held), more.split())
-        curves, rest = Curves.spanning(cloud.z, fitted.z, drivers), np.setdiff1d(np.arange(dim), drivers)
+        curves, rest = (
+            Curves.spanning(cloud.z, fitted.z, drivers),
+            np.setdiff1d(np.arange(dim), drivers),
+        )
         options: list[tuple[Curves, Basis | None]] = [(curves, None)]
         for stops in walks if dim <= DENSE_LIMIT else ():
             basis = Basis(*differing_directions(stops[0].gaussian, stops[-1].gaussian, rest))
@@ -114,7 +129,9 @@ def bends_among(drivers: np.ndarray, cloud: Cloud) -> Stages:
     for driver in drivers if len(drivers) > 1 else ():
         others = 1.0 * (np.arange(cloud.z.shape[1]) == drivers[drivers != driver, None])
         options.append((Curves.spanning(cloud.z, cloud.z, driver[None]), Basis(others, others)))
-    return _greedily(options, *cloud.split(), lambda *both: misfit(*(c.columns(drivers) for c in both)))
+    return _greedily(
+        options, *cloud.split(), lambda *both: misfit(*(c.columns(drivers) for c in both))
+    )
 
 
 def _greedily(options: list, fitted: Cloud, held: Cloud, measure: Callable) -> Stages:
@@ -122,9 +139,9 @@ def _greedily(options: list, fitted: Cloud, held: Cloud, measure: Callable) -> S
     least = measure(fitted, held) if options else 0
     while options and len(layers) < effort.MAX_LAYERS and least > _NEGLIGIBLE:
         trials = []
-        for option in options:
+        for curves, basis in options:
             with np.errstate(all="ignore"):
-                layer = Spreads.fitted(*option, *fitted)
+                layer = Spreads.fitted(curves, basis, *fitted)
             inside = [each.inside(Stages((layer,))) for each in (fitted, held)]
             trials.append((measure(*inside), layer, inside))
         best = int(np.argmin([trial[0] for trial in trials]))

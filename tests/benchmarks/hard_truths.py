@@ -45,16 +45,20 @@ def long_run(name, non_centred=(), accept=0.95, draws=3000):
 def collapsed(terms, log_prior, low, high, count, inside=None):
     """Scales by importance sampling, and a vector that is Gaussian given them.
 
-    `terms` holds (rows, targets, sd), for rows @ x − targets ~ N(0, sd). An integer sd picks a scale.
+    `terms` holds (rows, targets, sd), for rows @ x − targets ~ N(0, sd). An int sd picks a scale.
     """
     rng, parts = np.random.default_rng(0), [(a.T @ a, a.T @ b, b @ b, len(b)) for a, b, _ in terms]
 
     def given(log_scales):
         sds = [np.exp(log_scales[sd]) if isinstance(sd, int) else sd for *_, sd in terms]
-        precision, shift, square = (sum(p[i] / sd**2 for p, sd in zip(parts, sds, strict=True)) for i in range(3))
+        precision, shift, square = (
+            sum(p[i] / sd**2 for p, sd in zip(parts, sds, strict=True)) for i in range(3)
+        )
         root = linalg.cholesky(precision, lower=True)
         white = linalg.solve_triangular(root, shift, lower=True)
-        x = linalg.solve_triangular(root, white + rng.normal(size=len(shift)), lower=True, trans="T")
+        x = linalg.solve_triangular(
+            root, white + rng.normal(size=len(shift)), lower=True, trans="T"
+        )
         log_p = (white @ white - square) / 2 - np.log(np.diag(root)).sum()
         log_p -= sum(part[3] * np.log(sd) for part, sd in zip(parts, sds, strict=True))
         return x, log_p + log_prior(np.exp(log_scales)) + log_scales.sum()
@@ -82,9 +86,15 @@ def pilots(hard):
         (eye[a[d["group_id"] - 1]] + eye[b[d["scenario_id"] - 1]], d["y"], 2),
         (eye[13:], np.zeros(2), 1.0),
     ]
-    s, x = collapsed(terms, lambda s: 0 if s.max() < 100 else -np.inf, [-7, -3, -2], [1, 1, -1], 60_000)
+    s, x = collapsed(
+        terms, lambda s: 0 if s.max() < 100 else -np.inf, [-7, -3, -2], [1, 1, -1], 60_000
+    )
     return {f"sigma_{k}": s[:, i] for i, k in enumerate("aby")} | {
-        "a": x[:, a], "b": x[:, b], "mu_a": x[:, 13], "mu_b": x[:, 14]}
+        "a": x[:, a],
+        "b": x[:, b],
+        "mu_a": x[:, 13],
+        "mu_b": x[:, 14],
+    }
 
 
 def radon_slopes(hard):
@@ -98,7 +108,11 @@ def radon_slopes(hard):
     ]
     s, x = collapsed(terms, lambda s: -s @ s / 2, [-0.45, -1.9, -6], [-0.15, -0.5, 0], 20_000)
     return {f"sigma_{k}": s[:, i] for i, k in enumerate(("y", "alpha", "beta"))} | {
-        "alpha": x[:, a], "beta": x[:, b], "mu_alpha": x[:, 170], "mu_beta": x[:, 171]}
+        "alpha": x[:, a],
+        "beta": x[:, b],
+        "mu_alpha": x[:, 170],
+        "mu_beta": x[:, 171],
+    }
 
 
 def uk_drivers(hard):
@@ -118,13 +132,21 @@ def uk_drivers(hard):
         return np.abs(x[:, :n] - y.mean()).max(axis=1) < 3 * y.std(ddof=1)
 
     s, x = collapsed(terms, log_prior, [-9, -4.8, -3.1], [-4, -3.2, -2.5], 30_000, inside)
-    return {"sigma": s, "mu": x[:, :n], "seasonal": x[:, n:-2], "beta": x[:, -2], "lambda": x[:, -1]}
+    return {
+        "sigma": s,
+        "mu": x[:, :n],
+        "seasonal": x[:, n:-2],
+        "beta": x[:, -2],
+        "lambda": x[:, -1],
+    }
 
 
 def on_grid(axes, log_weights):
     """Cells by their weight, and a uniform point within each."""
     rng, cells = np.random.default_rng(0), np.stack(np.meshgrid(*axes), -1).reshape(-1, len(axes))
-    picks = rng.choice(len(cells), COUNT, p=special.softmax(np.nan_to_num(log_weights(cells), nan=-np.inf)))
+    picks = rng.choice(
+        len(cells), COUNT, p=special.softmax(np.nan_to_num(log_weights(cells), nan=-np.inf))
+    )
     return cells[picks] + rng.uniform(-0.5, 0.5, (COUNT, len(axes))) * [a[1] - a[0] for a in axes]
 
 
@@ -151,7 +173,11 @@ def breakpoints(hard):
     def solved(knots):
         at_zero, shift, precision = map(np.asarray, jax.lax.map(given, knots, batch_size=2000))
         mean = np.linalg.solve(precision, shift[..., None])[..., 0]
-        return at_zero + np.sum(mean * shift, 1) / 2 - np.linalg.slogdet(precision)[1] / 2, mean, precision
+        return (
+            at_zero + np.sum(mean * shift, 1) / 2 - np.linalg.slogdet(precision)[1] / 2,
+            mean,
+            precision,
+        )
 
     knots = on_grid([np.linspace(0.0125, 9.9875, 400)] * 2, lambda cells: solved(cells)[0])
     _, mean, precision = solved(knots)

@@ -61,15 +61,21 @@ def truths(hard, name, key, folder):
 
 
 def reference(hard, name, key, folder):
-    start, found = time.perf_counter(), klm.nuts_reference(key, load(hard, name), progress_bar=False)
+    start, found = (
+        time.perf_counter(),
+        klm.nuts_reference(key, load(hard, name), progress_bar=False),
+    )
     seconds, state = time.perf_counter() - start, "; ".join(found.problems) or "reliable"
-    return f"{state}, ESS {found.ess:,.0f}, {seconds:.1f} s, {gaps(found.samples, truth_of(hard, name, folder))}"
+    told = gaps(found.samples, truth_of(hard, name, folder))
+    return f"{state}, ESS {found.ess:,.0f}, {seconds:.1f} s, {told}"
 
 
 def audited(hard, name, key):
     model = load(hard, name)
     guide = AutoNormal(model, init_loc_fn=start_for(name))
-    result = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO()).run(key, 3000, progress_bar=False)
+    result = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO()).run(
+        key, 3000, progress_bar=False
+    )
     start, report = time.perf_counter(), klm.audit(key, model, guide, result, progress_bar=False)
     state = "; ".join(report.reference.problems) or "reliable"
     return report, f"audit {time.perf_counter() - start:.1f} s, {report.verdict}, reference {state}"
@@ -78,13 +84,17 @@ def audited(hard, name, key):
 def repair(hard, name, key, folder):
     (report, told), start = audited(hard, name, key), time.perf_counter()
     better = klm.repair(key, report, progress_bar=False)
-    told += f"; repair {time.perf_counter() - start:.1f} s, {better.report.guide_name}, {better.report.verdict}"
+    told += f"; repair {time.perf_counter() - start:.1f} s"
+    told += f", {better.report.guide_name}, {better.report.verdict}"
     draws = Predictive(better.guide, params=better.params, num_samples=20_000)(key)
     return f"{told}, {gaps(draws, truth_of(hard, name, folder))}"
 
 
 def speed(hard, name, key, folder):
-    told, kernel = audited(hard, name, key)[1], NUTS(load(hard, name), init_strategy=start_for(name))
+    told, kernel = (
+        audited(hard, name, key)[1],
+        NUTS(load(hard, name), init_strategy=start_for(name)),
+    )
     options = {"num_chains": 4, "chain_method": "sequential", "progress_bar": False}
     start, mcmc = time.perf_counter(), MCMC(kernel, num_warmup=1000, num_samples=1000, **options)
     mcmc.run(key)
@@ -103,18 +113,24 @@ def guides(hard, name, key, folder):
 def plain_svi(model, guide, key):
     """The ELBO at the end, and the time of a step once it is compiled."""
     svi = SVI(model, guide, numpyro.optim.Adam(0.01), Trace_ELBO())
-    run = jax.jit(lambda state: jax.lax.scan(lambda s, _: svi.update(s), state, length=STEPS // 10)[0])
+    run = jax.jit(
+        lambda state: jax.lax.scan(lambda s, _: svi.update(s), state, length=STEPS // 10)[0]
+    )
     state, times = svi.init(key), []
     for _ in range(10):
         start, state = time.perf_counter(), jax.block_until_ready(run(state))
         times.append(time.perf_counter() - start)
-    losses = jax.lax.map(lambda k: svi.evaluate(state._replace(rng_key=k)), jax.random.split(key, 4000))
+    losses = jax.lax.map(
+        lambda k: svi.evaluate(state._replace(rng_key=k)), jax.random.split(key, 4000)
+    )
     return -float(losses.mean()), min(times) / (STEPS // 10)
 
 
 def main():
     studies = {study.__name__: study for study in (truths, reference, repair, speed, guides)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("study", choices=studies)
     parser.add_argument("models", type=Path)
     parser.add_argument("folder", type=Path)

@@ -19,7 +19,11 @@ from .. import funnels
 
 
 def cases(rng):
-    priors = {"half-Cauchy": dist.HalfCauchy(2.0), "half-normal": dist.HalfNormal(3.0), "log-normal": dist.LogNormal(0, 2.0)}
+    priors = {
+        "half-Cauchy": dist.HalfCauchy(2.0),
+        "half-normal": dist.HalfNormal(3.0),
+        "log-normal": dist.LogNormal(0, 2.0),
+    }
     for form in funnels.FORMS:
         yield f"hidden neck, {form}", funnels.hidden_neck(form)
         for name, prior in priors.items():
@@ -34,13 +38,21 @@ def cases(rng):
             y = np.cumsum(rng.normal(0, tau, 40)) + rng.normal(0, 0.5, 40)
             yield f"walk of {tau}, {form}", funnels.walk(y, 0.5, form)
     for size in (8, 40):
-        yield f"{size} pooled rates", funnels.pooled_rates(rng.binomial(20, rng.beta(9, 21, size)), 20)
+        yield (
+            f"{size} pooled rates",
+            funnels.pooled_rates(rng.binomial(20, rng.beta(9, 21, size)), 20),
+        )
     for shape in (0.05, 0.2, 0.5):
-        yield f"rates of shape {shape}", funnels.small_rates(np.append(0, rng.poisson(0.5, 7)), shape)
+        yield (
+            f"rates of shape {shape}",
+            funnels.small_rates(np.append(0, rng.poisson(0.5, 7)), shape),
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keys", type=int, default=5)
     options, rows = parser.parse_args(), []
@@ -49,14 +61,18 @@ def main():
         for key in range(options.keys):
             found = klm.nuts_reference(100 * options.seed + key, exact.model, progress_bar=False)
             rows.append((found.reliable, *(scores := funnels.errors(found, exact))))
-            print(f"{name}, key {key}: ESS {found.ess:,.0f}, scores {scores.round(1)}", *found.problems, flush=True)
+            print(
+                f"{name}, key {key}: ESS {found.ess:,.0f}, scores {scores.round(1)}",
+                *found.problems,
+                flush=True,
+            )
     table = pd.DataFrame(rows).set_index(0)
     scores = table.loc[True].to_numpy()
     limit = stats.norm.isf(0.01 / 2 / scores.size)
     print(
-        f"{len(scores)} of {len(table)} are reliable. Their scores have an sd of {np.nanstd(scores):.2f} "
-        f"and reach {np.nanmax(np.abs(scores)):.1f}; {np.sum(np.abs(scores) > limit)} exceed {limit:.1f}, "
-        "which chance allows once in 100 studies."
+        f"{len(scores)} of {len(table)} are reliable. Their scores have an sd of "
+        f"{np.nanstd(scores):.2f} and reach {np.nanmax(np.abs(scores)):.1f}. "
+        f"{np.sum(np.abs(scores) > limit)} exceed {limit:.1f}, as chance allows in 1 study of 100."
     )
 
 

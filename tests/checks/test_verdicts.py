@@ -107,8 +107,12 @@ def test_a_normal_guide_on_a_positive_site_is_told_so():
 def test_a_row_with_two_modes_is_not_judged_by_its_median():
     def two_modes(left, shift=0.0):
         weights = dist.Categorical(np.array([left, 1 - left]))
-        return fixed_guide(x=dist.MixtureSameFamily(weights, dist.StudentT(3, np.array([-15.0, 15.0]) + shift)))
+        return fixed_guide(
+            x=dist.MixtureSameFamily(weights, dist.StudentT(3, np.array([-15.0, 15.0]) + shift))
+        )
 
     report = audit(two_modes(0.51), two_modes(0.49), {})
     assert (report.verdict, report.variance.loc["x", "heavy_tailed"]) == ("trustworthy", True)
-    assert "shifted" in codes(audit(two_modes(0.51), two_modes(0.51, 4.0), {}, reference=report.reference))
+    assert "shifted" in codes(
+        audit(two_modes(0.51), two_modes(0.51, 4.0), {}, reference=report.reference)
+    )

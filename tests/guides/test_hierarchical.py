@@ -46,7 +46,9 @@ def test_correlated_slopes_follow_their_scales():
             numpyro.sample("b", dist.MultivariateNormal(scale_tril=sd[:, None] * np.tri(2)))
 
     guide = klm.AutoHierarchical(model)
-    assert -0.1 < elbo_of(model, guide, run_svi(model, guide, steps=4000, step_size=0.1).params) < 0.02
+    assert (
+        -0.1 < elbo_of(model, guide, run_svi(model, guide, steps=4000, step_size=0.1).params) < 0.02
+    )
 
 
 def groups(y, batch=None):
@@ -54,7 +56,9 @@ def groups(y, batch=None):
     with numpyro.plate("group", 200, subsample_size=batch):
         theta = numpyro.sample("theta", dist.Normal(mu, tau))
         numpyro.deterministic("gap", theta - mu)
-        numpyro.sample("y", dist.Normal(theta, 1), obs=None if y is None else numpyro.subsample(y, 0))
+        numpyro.sample(
+            "y", dist.Normal(theta, 1), obs=None if y is None else numpyro.subsample(y, 0)
+        )
 
 
 @pytest.mark.parametrize("by_the_guide", [False, True])
@@ -67,7 +71,9 @@ def test_a_subsampled_plate_gives_the_posterior_of_all_rows(by_the_guide):
     assert sum(map(np.size, params.values())) < 5 * 200
     draws = guide.sample_posterior(KEY, params, sample_shape=(2000,))
     share = 1 - 1 / y.var()
-    np.testing.assert_allclose(draws["theta"].mean(axis=0), y.mean() + share * (y - y.mean()), atol=0.25)
+    np.testing.assert_allclose(
+        draws["theta"].mean(axis=0), y.mean() + share * (y - y.mean()), atol=0.25
+    )
     np.testing.assert_allclose(draws["gap"], draws["theta"] - draws["mu"][:, None], atol=1e-5)
     assert np.median(draws["theta"].std(axis=0)) == pytest.approx(share**0.5, rel=0.1)
 
@@ -75,7 +81,10 @@ def test_a_subsampled_plate_gives_the_posterior_of_all_rows(by_the_guide):
 def test_it_predicts_pickles_and_passes_an_audit():
     y, guide = RNG.normal(1, 2, 200), klm.AutoHierarchical(groups)
     params = run_svi(groups, guide, y, steps=4000).params
-    for each, given in ((pickle.loads(pickle.dumps(guide)), None), (klm.AutoHierarchical(groups), y)):
+    for each, given in (
+        (pickle.loads(pickle.dumps(guide)), None),
+        (klm.AutoHierarchical(groups), y),
+    ):
         gaps = Predictive(groups, guide=each, params=params, num_samples=2000)(KEY, given)["gap"]
         np.testing.assert_allclose(gaps.mean(axis=0), (1 - 1 / y.var()) * (y - y.mean()), atol=0.25)
     assert guide.median(params)["tau"] == pytest.approx(np.sqrt(y.var() - 1), rel=0.05)

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 from numpyro_klmodes import models
 
-from ..helpers import assert_evidence, assert_moments, codes, compare, density_model, reference
+from ..helpers import assert_evidence, assert_moments, compare, density_model, reference
 
 
 def forty_gaussians():

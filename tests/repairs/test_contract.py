@@ -28,7 +28,10 @@ MODELS = {
 @cache
 def task_for(name):
     job = toys.job_for(MODELS[name]())
-    return Task(job, method_for("nuts" if name == "funnel" else "local", job.density).estimate(job, Request()))
+    return Task(
+        job,
+        method_for("nuts" if name == "funnel" else "local", job.density).estimate(job, Request()),
+    )
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, toys.STUDENT], ids=lambda family: family.name)

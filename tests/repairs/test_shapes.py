@@ -50,7 +50,9 @@ def test_small_rates_get_their_skew():
     assert_right(better := repair(report), exact)
     guide = pickle.loads(pickle.dumps(better.guide.transport))
     assert np.isfinite(guide.log_density(np.zeros((1, 6)))).all()
-    assert better.guide.median(better.params)["rate"][0] == pytest.approx(exact.quantile(0.5), rel=0.4)
+    assert better.guide.median(better.params)["rate"][0] == pytest.approx(
+        exact.quantile(0.5), rel=0.4
+    )
     more = run_svi(exact.model, better.guide, steps=300, step_size=0.005, init_params=better.params)
     assert -more.losses[-100:].mean() == pytest.approx(exact.log_evidence, abs=0.2)
 
@@ -78,18 +80,24 @@ def test_a_failure_says_what_came_closest_and_how_close(keep_family, monkeypatch
     assert (type(better.guide), better.report.verdict) == (AutoNormal, "unreliable")
     failure, ratio = better.report.findings[0], better.report.checks.loc["sd_ratio", "value"]
     assert failure.code == "repair_failed"
-    assert all(part in failure.message for part in ("AutoNormal", "its sd_ratio is 0.2", "limit of 0.85"))
+    assert all(
+        part in failure.message for part in ("AutoNormal", "its sd_ratio is 0.2", "limit of 0.85")
+    )
     assert ratio == pytest.approx(0.28, rel=0.1)
 
 
 def test_a_failure_never_advises_repair(two_mode_reports):
     for report in two_mode_reports.values():
         assert "klm.repair" in str(report)
-        assert "klm.repair" not in " ".join(map(str, repair(report, keep_family=True).report.findings))
+        assert "klm.repair" not in " ".join(
+            map(str, repair(report, keep_family=True).report.findings)
+        )
 
 
 def test_a_report_pickles_though_its_guide_cannot():
-    report = pickle.loads(pickle.dumps(audit(klm.models.funnel(), lambda: klm.models.funnel()(), {})))
+    report = pickle.loads(
+        pickle.dumps(audit(klm.models.funnel(), lambda: klm.models.funnel()(), {}))
+    )
     assert report.verdict != "unreliable"
     with pytest.raises(ValueError, match="pickle could not hold"):
         repair(report, keep_family=True)

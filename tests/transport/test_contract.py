@@ -39,14 +39,19 @@ def every_prior():
 
 
 def centring(thorough):
-    hierarchy, rng = hierarchy_of(job_for(every_prior).density, thorough), np.random.default_rng(SEED)
+    hierarchy, rng = (
+        hierarchy_of(job_for(every_prior).density, thorough),
+        np.random.default_rng(SEED),
+    )
     assert set(hierarchy.density.model.latents) - set(hierarchy.sites) == (
         {"sd", "shift"} if thorough else {"sd", "shift", "raw", "mixed"}
     )
 
     def filled(precision, loadings):
         root = rng.normal(size=precision.shape)
-        return PseudoData(root @ root.T if root.ndim == 2 else root**2, rng.normal(0, 0.2, loadings.shape))
+        return PseudoData(
+            root @ root.T if root.ndim == 2 else root**2, rng.normal(0, 0.2, loadings.shape)
+        )
 
     data = {name: filled(*empty) for name, empty in hierarchy.no_data.items()}
     return Centring(hierarchy, data), hierarchy.density.dim
@@ -64,7 +69,9 @@ def margins():
     return Margins.fitted(np.log(z), np.arange(3)), 3
 
 
-OBLIQUE = Basis(np.array([[0, 0, 1, 1, 0], [0, 0, 0, 1, 2.0]]), np.array([[0, 0, 1, 0, 0], [0, 0, 0, 0, 0.5]]))
+OBLIQUE = Basis(
+    np.array([[0, 0, 1, 1, 0], [0, 0, 0, 1, 2.0]]), np.array([[0, 0, 1, 0, 0], [0, 0, 0, 0, 0.5]])
+)
 STAGES = {
     "centring": lambda: centring(False),
     "thorough centring": lambda: centring(True),
@@ -100,7 +107,9 @@ def test_a_stage_pulls_gradients_back(name):
         z, log_jacobian, _ = stage.image(rows)
         return z @ gradient + log_jacobian
 
-    np.testing.assert_allclose(stage.image(white).pull_back(gradient), derivative(log_p, white), 1e-4, 1e-5)
+    np.testing.assert_allclose(
+        stage.image(white).pull_back(gradient), derivative(log_p, white), 1e-4, 1e-5
+    )
 
 
 @pytest.mark.parametrize("name", STAGES)
@@ -111,5 +120,9 @@ def test_a_stage_is_the_same_in_compiled_code(name):
         z, log_jacobian, pull_back = stage.image(white)
         return z, log_jacobian, pull_back(gradient), stage.whiten(z)
 
-    for ours, theirs in zip(jax.jit(all_four)(stage.as_argument(), white, gradient), all_four(stage, white, gradient), strict=True):
+    for ours, theirs in zip(
+        jax.jit(all_four)(stage.as_argument(), white, gradient),
+        all_four(stage, white, gradient),
+        strict=True,
+    ):
         np.testing.assert_allclose(ours, theirs, 5e-3, 5e-3)  # in float32

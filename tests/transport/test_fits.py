@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from numpyro_klmodes.transport.centring import Centring
-from numpyro_klmodes.transport.choose import best_survey, blank_transport, full_transport
+from numpyro_klmodes.transport.choose import best_survey, blank_transport
 from numpyro_klmodes.transport.clouds import Cloud, misfit
 from numpyro_klmodes.transport.hierarchy import hierarchy_of
 from numpyro_klmodes.transport.margins import Margins
@@ -24,7 +24,9 @@ Y = np.array([2.0, -1.0, 0.5, 3.0, 1.0])
 def process():
     length, x = numpyro.sample("length", dist.LogNormal(0, 0.3)), np.arange(5.0)
     root = jnp.linalg.cholesky(jnp.exp(-np.abs(x - x[:, None]) / length))
-    numpyro.sample("y", dist.Normal(root @ numpyro.sample("z", dist.Normal().expand([5])), 0.5), obs=Y)
+    numpyro.sample(
+        "y", dist.Normal(root @ numpyro.sample("z", dist.Normal().expand([5])), 0.5), obs=Y
+    )
 
 
 GAUSSIAN_GIVEN_THE_PARENTS = {
@@ -39,7 +41,9 @@ GAUSSIAN_GIVEN_THE_PARENTS = {
 def test_gaussian_data_are_centred_exactly_from_any_draws(name):
     model, thorough = GAUSSIAN_GIVEN_THE_PARENTS[name]
     job = job_for(model)
-    near, far = (Cloud.of(job.density, job.rng.normal(0, sd, (200, job.density.dim))) for sd in (0.3, 1.5))
+    near, far = (
+        Cloud.of(job.density, job.rng.normal(0, sd, (200, job.density.dim))) for sd in (0.3, 1.5)
+    )
     inside = far.inside(Stages((Centring.fitted(hierarchy_of(job.density, thorough), *near),)))
     np.testing.assert_allclose(inside.gradients[:, -5:], -inside.z[:, -5:], 1e-4, 1e-4)
 

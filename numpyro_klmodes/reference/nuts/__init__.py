@@ -7,12 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-
-from ...effort import DRAWS_PER_ESS, gradients_per_ess, MAX_NUTS_LATENTS, NUM_CHAINS, RELIABLE_ESS, TARGET_ESS, Budget
 from scipy import special
-from ...transport.choose import blank_transport
+
+from ...effort import (
+    DRAWS_PER_ESS,
+    MAX_NUTS_LATENTS,
+    NUM_CHAINS,
+    RELIABLE_ESS,
+    Budget,
+    gradients_per_ess,
+)
 from ...model.density import Density
 from ...model.job import Job
+from ...transport.choose import blank_transport
 from ..kernel import kernel_for
 from ..modes import find_modes
 from ..partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Masses

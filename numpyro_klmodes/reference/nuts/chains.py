@@ -12,9 +12,9 @@ from ...effort import NUM_CHAINS
 from ...gaussian import Gaussian
 from ...gaussian.moments import refit
 from ...model.job import Job
-from ...transport.scouting import Scouted
 from ...transport.choose import first_transport
 from ...transport.profiles import Profile
+from ...transport.scouting import Scouted
 from ...transport.stages import Transport
 from ..kernel import Segment, feasible_draw, first_step_size, kernel_for
 from ..modes import Modes
@@ -84,10 +84,23 @@ class Chains:
                 starts = np.array([feasible_draw(job.density, job.rng, frame) for _ in _EACH])
             spaced = starts[np.linspace(0, len(starts) - 1, NUM_CHAINS).astype(int)]
             if scouted:
-                return Tuning(frame, scouted.transport, spaced, slowdowns=1, rebuilt_from=(effort.SCOUTING_DRAWS * frame.dim,), profiles=scouted.profiles, drivers=tuple(scouted.drivers))
+                return Tuning(
+                    frame,
+                    scouted.transport,
+                    spaced,
+                    slowdowns=1,
+                    rebuilt_from=(effort.SCOUTING_DRAWS * frame.dim,),
+                    profiles=scouted.profiles,
+                    drivers=tuple(scouted.drivers),
+                )
             return Tuning(frame, first_transport(job.density, job.rng, frame), spaced)
 
-        tunings = map(tuning, (shape.gaussian for shape in found.partition.shapes), found.starts, found.scouted)
+        tunings = map(
+            tuning,
+            (shape.gaussian for shape in found.partition.shapes),
+            found.starts,
+            found.scouted,
+        )
         return cls(job, ChainState(found, found.partition, tuple(tunings)))
 
     def state(self, *, is_spent: bool) -> ChainState:
@@ -112,7 +125,9 @@ class Chains:
         log_p = np.concatenate([[], *(record.log_p[record.labels == mode] for record in usable)])
         return np.concatenate([np.empty((0, self.job.density.dim)), *z]), log_p
 
-    def record(self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, *counts: int) -> None:
+    def record(
+        self, source: int, chain: int, z: np.ndarray, log_p: np.ndarray, *counts: int
+    ) -> None:
         """`counts` are those of the divergences and the gradients."""
         labels, z, _ = assignment = self.partition.assign(z)
         self.records.append(Record(source, chain, z, log_p, labels, assignment.switches, *counts))

@@ -24,7 +24,9 @@ SEVERAL_MODES = Problem(
     "not by mass",
 )
 POOR_MIXING = Problem("low_ess", "it is too short, or its chains disagree or mix poorly")
-UNVISITED = Problem("unvisited_tail", "it seldom reached a tail of {site} that holds {share:.1%} of the mass")
+UNVISITED = Problem(
+    "unvisited_tail", "it seldom reached a tail of {site} that holds {share:.1%} of the mass"
+)
 OTHER_DENSITY = Problem(
     "other_density", "its draws do not follow this model's density with this data"
 )

@@ -8,14 +8,11 @@ from ... import effort
 from ...effort import DENSE_LIMIT, NUM_CHAINS
 from ...gaussian.moments import refit
 from ...montecarlo import spread_effective_size
+from ...transport.choose import best_survey, completed, full_transport, refitted
 from ...transport.clouds import Cloud
-from ...transport.survey import Survey
-from ...transport.choose import best_survey
-from ...transport.choose import full_transport
-from ...transport.choose import refitted
-from ...transport.choose import completed
-from ...transport.stages import Stages
 from ...transport.spreads import Spreads
+from ...transport.stages import Stages
+from ...transport.survey import Survey
 from .chains import PILOT_DRAWS, TARGET_ACCEPTS, Chains
 from .masses import log_mass
 
@@ -74,13 +71,26 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
     diverges = rate > _RARE_DIVERGENCES and rate * len(z) > 1.5
     density, (ess, cost, work) = chains.job.density, pace(chains, mode)
     work_left = work * (wanted_ess - ess)
-    is_slow = cost > _SLOW * effort.gradients_per_ess(density.dim) and work_left > effort.rebuild_work(density) * (1 + len(tuning.rebuilt_from))
+    is_slow = cost > _SLOW * effort.gradients_per_ess(
+        density.dim
+    ) and work_left > effort.rebuild_work(density) * (1 + len(tuning.rebuilt_from))
     if wanted_ess and tuning.profiles is None and not is_slow:
         probe(chains, mode, tuning.transport.outer)
     # With no driver to blame, a smaller step is the cheaper thing to try.
-    is_bent = diverges and bool(chains.tunings[mode].drivers or tuning.slowdowns) and not tuning.rebuilt_from
-    knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(tuning.rebuilt_from, default=0)
-    if wanted_ess and knows_more and (is_slow or is_bent or unvisited(chains, mode)[0]) and _rebuild(chains, mode):
+    is_bent = (
+        diverges
+        and bool(chains.tunings[mode].drivers or tuning.slowdowns)
+        and not tuning.rebuilt_from
+    )
+    knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(
+        tuning.rebuilt_from, default=0
+    )
+    if (
+        wanted_ess
+        and knows_more
+        and (is_slow or is_bent or unvisited(chains, mode)[0])
+        and _rebuild(chains, mode)
+    ):
         return True
     return diverges and _slow_down(chains, mode)
 
@@ -100,16 +110,22 @@ def probe(chains: Chains, mode: int, outer: Stages | None) -> tuple[Survey, Clou
     def belong(z: np.ndarray) -> np.ndarray:
         return chains.partition.assign(z).is_in(mode)
 
-    survey = best_survey(density, rng, cloud, belong) if outer is None else Survey.of(density, rng, outer, cloud, belong)
+    survey = (
+        best_survey(density, rng, cloud, belong)
+        if outer is None
+        else Survey.of(density, rng, outer, cloud, belong)
+    )
     profiles = survey.profiles(lambda: log_mass(chains, mode)[0])
     chains.adjust(mode, profiles=profiles, drivers=tuple(survey.marginal.drivers))
     return survey, cloud
 
 
 def unvisited(chains: Chains, mode: int) -> tuple[float, int]:
-    """A notable share of the mode that lies beyond its draws, or zero; and along which coordinate."""
+    """The share of the mode in a tail that its draws lack, or zero; and the coordinate."""
     z, profiles = chains.draws_in(mode)[0], chains.tunings[mode].profiles or ()
-    return max(((each.unvisited(z), each.coordinate) for each in profiles if len(z)), default=(0.0, 0))
+    return max(
+        ((each.unvisited(z), each.coordinate) for each in profiles if len(z)), default=(0.0, 0)
+    )
 
 
 def _rebuild(chains: Chains, mode: int) -> bool:
@@ -123,7 +139,9 @@ def _rebuild(chains: Chains, mode: int) -> bool:
     chains.adjust(mode, rebuilt_from=(*old.rebuilt_from, len(z)))
     transports = [full_transport(survey, job.rng, cloud)]
     if old.drivers and any(isinstance(stage, Spreads) for stage in old.transport.outer.maps):
-        transports.append(completed(job.density, job.rng, old.transport.outer, cloud, np.array(old.drivers)))
+        transports.append(
+            completed(job.density, job.rng, old.transport.outer, cloud, np.array(old.drivers))
+        )
     departures = [cloud.inside(each.stages).departure() for each in (*transports, old.transport)]
     transport, is_blocked = transports[np.argmin(departures[:-1])], unvisited(chains, mode)[0] > 0
     if min(departures[:-1]) > _WORSE * departures[-1] and not is_blocked:
