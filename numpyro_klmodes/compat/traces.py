@@ -1,10 +1,8 @@
 """What NumPyro records in its messages, distributions and results without documenting it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
 
@@ -25,20 +23,24 @@ def wrap_bodies(msg: dict, wrap: Callable) -> None:
 
 def visit_inner_sites(msg: dict, visit: Callable) -> None:
     """Show `visit` each sample site of a `scan` or `cond`, once its step is known."""
-    wrap_bodies(msg, lambda body: body)
+    wrap_bodies(msg, lambda body: body)  # for its marks
     msg["kwargs"]["substitute_stack"].append(("substitute", visit))
 
 
-def ready_for_replay(msg: dict) -> None:
-    """Give a guide's site, as it leaves a `scan`, the order and shape that the model will read."""
-    msg["value"], fn = jax.tree.map(partial(in_step_order, msg), (msg["value"], msg["fn"]))
-    msg["fn"] = fn.expand(msg["value"].shape[: msg["value"].ndim - fn.event_dim])
+def restore_batch_shape(msg: dict) -> None:
+    """A `scan` stacks a transformed distribution without telling it of its new axis."""
+    shape = msg["value"].shape
+    msg["fn"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim])
     msg["intermediates"] = []
+
+
+def is_in_reversed_scan(site: dict) -> bool:
+    return bool(site["infer"].get(_REVERSED))
 
 
 def in_step_order(site: dict, array: Any) -> Any:
     """A reversed `scan` reads a guide's values from the first on, but stacks them from the last."""
-    return array[::-1] if site["infer"].get(_REVERSED) else array
+    return array[::-1] if is_in_reversed_scan(site) else array
 
 
 def scan_step(site: dict) -> Any:

@@ -28,7 +28,8 @@ class Trained(NamedTuple):
 
 def hierarchical(task: Task) -> Iterator[Trained]:
     density = task.job.density
-    if hierarchy_of(density).sites and not density.model.inert.any():
+    is_beyond_it = density.model.inert | density.model.by_coordinate("is_reversed")
+    if hierarchy_of(density).sites and not is_beyond_it.any():
         autoguide = AutoHierarchical(density.model.continuous)
         sampler = sampler_of(autoguide, density)
         centre, initial = np.median(task.posterior.z, axis=0)[None], sampler.flat.initial_params

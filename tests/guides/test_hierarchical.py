@@ -3,11 +3,13 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive, Trace_ELBO
 
 import numpyro_klmodes as klm
@@ -93,6 +95,24 @@ def test_it_predicts_pickles_and_passes_an_audit():
     assert report.kl.total < 0.3
 
 
-def test_a_bad_scale_is_refused():
+def chain(reverse):
+    tau = numpyro.sample("tau", dist.LogNormal(-1, 0.5))
+
+    def step(last, _):
+        with numpyro.plate("series", 2):
+            return numpyro.sample("x", dist.LogNormal(jnp.log(last), tau)), None
+
+    scan(step, jnp.ones(2), None, 3, reverse=reverse)
+
+
+def test_a_seeded_model_with_a_plate_and_a_bound_in_a_scan():
+    guide = klm.AutoHierarchical(handlers.seed(chain, 0))
+    params = run_svi(chain, guide, False, steps=3000, step_size=0.1).params
+    assert -0.1 < elbo_of(chain, guide, params, False) < 0.02
+
+
+def test_what_it_cannot_do_is_refused():
     with pytest.raises(ValueError, match="init_scale"):
         klm.AutoHierarchical(groups, init_scale=0)
+    with pytest.raises(ValueError, match="'x' is in a reversed scan"):
+        handlers.seed(klm.AutoHierarchical(chain), 0)(True)

@@ -22,7 +22,7 @@ _RESHAPED = np.log(1.6)  # by a refit
 _SLOW = 5.0  # gradients for each effective draw, over those that a Gaussian takes
 _WORSE = 1.5  # cost of new coordinates, relative to the old, at which those come back
 _DIVERGENCE_COST = 100  # so that one in a hundred doubles it
-_MOST_PILOT_GRADIENTS = 1 / 3  # of the budget; and a half, for starting again at all
+_MOST_PILOT_GRADIENTS = 1 / 3  # of the budget
 
 
 class Pace(NamedTuple):
@@ -69,30 +69,27 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
         return False
     rate = chains.divergence_rate(mode)
     diverges = rate > _RARE_DIVERGENCES and rate * len(z) > 1.5
-    density, (ess, cost, work) = chains.job.density, pace(chains, mode)
-    work_left = work * (wanted_ess - ess)
-    is_slow = cost > _SLOW * effort.gradients_per_ess(
-        density.dim
-    ) and work_left > effort.rebuild_work(density) * (1 + len(tuning.rebuilt_from))
-    if wanted_ess and tuning.profiles is None and not is_slow:
-        probe(chains, mode, tuning.transport.outer)
-    # With no driver to blame, a smaller step is the cheaper thing to try.
-    is_bent = (
-        diverges
-        and bool(chains.tunings[mode].drivers or tuning.slowdowns)
-        and not tuning.rebuilt_from
-    )
-    knows_more = len(tuning.rebuilt_from) < effort.REBUILDS and len(z) > 2 * max(
-        tuning.rebuilt_from, default=0
-    )
-    if (
-        wanted_ess
-        and knows_more
-        and (is_slow or is_bent or unvisited(chains, mode)[0])
-        and _rebuild(chains, mode)
-    ):
-        return True
+    if wanted_ess:  # a light mode wants none, and is worth only a smaller step
+        is_slow = _is_slow(chains, mode, wanted_ess)
+        if tuning.profiles is None and not is_slow:
+            probe(chains, mode, tuning.transport.outer)
+        # With no driver to blame, a smaller step is the cheaper thing to try.
+        has_cause = chains.tunings[mode].drivers or tuning.slowdowns
+        is_bent = diverges and has_cause and not tuning.rebuilt_from
+        knows_more = len(z) > 2 * max(tuning.rebuilt_from, default=0)
+        may_rebuild = knows_more and len(tuning.rebuilt_from) < effort.REBUILDS
+        is_needed = is_slow or is_bent or unvisited(chains, mode)[0]
+        if may_rebuild and is_needed and _rebuild(chains, mode):
+            return True
     return diverges and _slow_down(chains, mode)
+
+
+def _is_slow(chains: Chains, mode: int, wanted_ess: float) -> bool:
+    """Whether a better transport could repay its making."""
+    density, (ess, gradients, work) = chains.job.density, pace(chains, mode)
+    price = effort.rebuild_work(density) * (1 + len(chains.tunings[mode].rebuilt_from))
+    has_room = gradients > _SLOW * effort.gradients_per_ess(density.dim)
+    return has_room and work * (wanted_ess - ess) > price
 
 
 def pace(chains: Chains, mode: int) -> Pace:
