@@ -12,6 +12,7 @@ from .hierarchy import smallest_sites
 
 _LEAST_STRENGTH = 0.06
 _NOISE_MARGIN = 5.0  # sds of a strength that is only noise
+_CLEAR_BEND = 0.3  # share of another coordinate's variance
 _SCALE_BONUS = 1.5  # since what follows a scale closely looks like a driver too
 
 
@@ -28,7 +29,11 @@ def normal_scores(z: np.ndarray) -> np.ndarray:
 def find_drivers(
     model: FlatModel, z: np.ndarray, gradients: np.ndarray, allowed: np.ndarray
 ) -> list[Driver]:
-    """Strongest first. A gradient is as large as its coordinate's conditional spread is small."""
+    """Strongest first. A gradient is as large as its coordinate's conditional spread is small.
+
+    Where one coordinate bends another, the second seems to set the spread of the first, though
+    given the second the first may have two modes. So the one that bends is preferred.
+    """
     candidates = smallest_sites(model, allowed & ~model.inert, MAX_CANDIDATE_DRIVERS)
     site_sizes = [math.prod(site.free_shape) for site in model.latents.values()]
     odds = np.repeat(site_sizes, site_sizes) ** -0.25 * np.where(model.is_real, 1, _SCALE_BONUS)
@@ -37,17 +42,24 @@ def find_drivers(
     sizes, scores = sizes - sizes.mean(axis=0), normal_scores(z[:, candidates])
     found: list[Driver] = []
     counted = np.arange(model.dim) != candidates[:, None]
+    # How far each candidate's square explains another coordinate.
+    squares = scores**2 - np.mean(scores**2, axis=0)
+    bends = (squares.T @ (z - z.mean(axis=0)) / len(z) / z.std(axis=0).clip(1e-300)) ** 2 / 2
+    bends = np.max(bends * counted, axis=1)
+    bends *= bends > _CLEAR_BEND
     while len(found) < min(MAX_DRIVERS, len(candidates), model.dim - 1):
         slopes = scores.T @ sizes / len(z) * counted / 0.8  # for the floor above
         noise = sizes.var(axis=0) / len(z) / 0.8**2 * counted * scores.var(axis=0)[:, None]
-        strengths = np.sum(slopes**2 - noise, axis=1)
+        spreads = np.sum(slopes**2 - noise, axis=1)
+        strengths = spreads + bends
         is_clear = strengths > _LEAST_STRENGTH + _NOISE_MARGIN * np.sqrt(
             2 * np.sum(noise**2, axis=1)
         )
         if not is_clear.any():
             break
         best = np.argmax(strengths * is_clear * odds[candidates])
-        found.append(Driver(int(candidates[best]), float(strengths[best]), slopes[best]))
+        found.append(Driver(int(candidates[best]), float(spreads[best]), slopes[best]))
+        bends[best] = 0
         counted[:, candidates[best]] = False
         unit = scores[:, best] / np.linalg.norm(scores[:, best])
         scores, sizes = (each - np.outer(unit, unit @ each) for each in (scores, sizes))

@@ -90,6 +90,18 @@ class Survey(NamedTuple):
             found += filter(None, (slide(target, self.cloud.z, each) for each in left))
         return tuple(map(self._outside, found))
 
+    def other_profiles(self, log_mass: Callable[[], float]) -> tuple[Profile, ...]:
+        """Of a small model's other coordinates, in which layers could shut a branch out."""
+        density, found = self.density, []
+        rest = np.setdiff1d(np.flatnonzero(kept_by(density, self.outer)), self.marginal.drivers)
+        for each in rest[:, None] if self.walks and density.dim <= effort.MAX_SLID else ():
+            marginal, metric = self.marginal.of_others(each), moments_of(self.cloud.z[:, each])
+            (stops,) = marginal.walks(marginal.at(metric.loc, matched(*self.cloud, each)), metric)
+            if len(stops) > 1:
+                values, heights = np.array([(s.values[0], max(s.elbo, -1e100)) for s in stops]).T
+                found.append(Profile.of(each[0], values, heights, log_mass()))
+        return tuple(map(self._outside, found))
+
     def _outside(self, profile: Profile) -> Profile:
         """With its values in the model's coordinates."""
         for floors in (stage for stage in self.outer.maps if isinstance(stage, SoftFloors)):

@@ -96,7 +96,6 @@ def test_banana_is_one_mode():
         x = numpyro.sample("x", dist.Normal(0, 2))
         numpyro.sample("y", dist.Normal(x**2 / 2, 0.5))
 
-    # It needs about 100,000 draws, so the default budget falls short in one run of five.
     found = reference(model)
     assert len(found.modes) == 1
     assert found.reliable

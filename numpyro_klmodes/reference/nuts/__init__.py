@@ -39,7 +39,7 @@ UNVISITED = Problem(
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
 
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
-_MAX_DIVERGENCE_RATE = 3e-3  # three times that at which tuning acts, so that luck seldom decides
+_MAX_DIVERGENCE_RATE = 2e-3  # twice that at which tuning acts, so that luck seldom decides
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
 _TIMINGS = 20  # of a gradient, since compilation in the background slows most of them

@@ -1,5 +1,6 @@
 """Acting on doubt: a better frame, other coordinates, smaller steps, and a probe of the necks."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from ...transport.survey import Survey
 from .chains import PILOT_DRAWS, TARGET_ACCEPTS, Chains
 from .masses import log_mass
 
-_RARE_DIVERGENCES = 1e-3  # a rate that is left alone
+_RARE_DIVERGENCES = 1e-3  # a rate that is left alone; a third of it where drivers are known
 _NEARLY_GAUSSIAN = 0.4  # sd of log p − log q, over the fourth root of the dimension
 _RESHAPED = np.log(1.6)  # by a refit
 _SLOW = 5.0  # gradients for each effective draw, over those that a Gaussian takes
@@ -68,7 +69,7 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
     if len(z) < PILOT_DRAWS[0]:
         return False
     rate = chains.divergence_rate(mode)
-    diverges = rate > _RARE_DIVERGENCES and rate * len(z) > 1.5
+    diverges = rate > _RARE_DIVERGENCES / (3 if tuning.drivers else 1) and rate * len(z) > 1.5
     if wanted_ess:  # a light mode wants none, and is worth only a smaller step
         is_slow = _is_slow(chains, mode, wanted_ess)
         if tuning.profiles is None and not is_slow:
@@ -112,7 +113,8 @@ def probe(chains: Chains, mode: int, outer: Stages | None) -> tuple[Survey, Clou
         if outer is None
         else Survey.of(density, rng, outer, cloud, belong)
     )
-    profiles = survey.profiles(lambda: log_mass(chains, mode)[0])
+    mass = cache(lambda: log_mass(chains, mode)[0])
+    profiles = survey.profiles(mass) + (survey.other_profiles(mass) if outer is None else ())
     chains.adjust(mode, profiles=profiles, drivers=tuple(survey.marginal.drivers))
     return survey, cloud
 
