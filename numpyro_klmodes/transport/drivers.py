@@ -45,13 +45,12 @@ def find_drivers(
     # How far each candidate's square explains another coordinate.
     squares = scores**2 - np.mean(scores**2, axis=0)
     bends = (squares.T @ (z - z.mean(axis=0)) / len(z) / z.std(axis=0).clip(1e-300)) ** 2 / 2
-    bends = np.max(bends * counted, axis=1)
     bends *= bends > _CLEAR_BEND
     while len(found) < min(MAX_DRIVERS, len(candidates), model.dim - 1):
         slopes = scores.T @ sizes / len(z) * counted / 0.8  # for the floor above
         noise = sizes.var(axis=0) / len(z) / 0.8**2 * counted * scores.var(axis=0)[:, None]
         spreads = np.sum(slopes**2 - noise, axis=1)
-        strengths = spreads + bends
+        strengths = spreads + np.max(bends * counted, axis=1)
         is_clear = strengths > _LEAST_STRENGTH + _NOISE_MARGIN * np.sqrt(
             2 * np.sum(noise**2, axis=1)
         )
