@@ -10,11 +10,12 @@ from .. import effort
 from ..gaussian import Gaussian
 from ..gaussian.matching import matched
 from ..model.density import Density
-from .choose import first_transport, with_soft_bounds
+from .choose import with_soft_bounds
 from .clouds import Cloud
+from .hierarchy import hierarchy_of
 from .marginal import Marginal
 from .profiles import Profile
-from .stages import PulledBack, Transport
+from .stages import PulledBack, Stages, Transport
 from .survey import Survey, bends_among, drivers_in
 
 _STRONG = 0.2  # a driver, under a Gaussian that is too narrow to show more than about 0.5
@@ -34,13 +35,13 @@ class Scouted(NamedTuple):
 def scout(
     density: Density, rng: np.random.Generator, gaussian: Gaussian
 ) -> tuple[Scouted, Callable] | None:
-    """With a test of whether a point leads into it. None if the centring leaves no such funnel."""
+    """With a test of whether a point leads into it. None if there is no such funnel."""
+    if hierarchy_of(density).sites:  # the centring lets a pilot run, whose draws tell more
+        return None
     count = effort.SCOUTING_DRAWS * density.dim
     if len((cloud := Cloud.of(density, gaussian.sample(rng, count))).z) < effort.FIRST_DRAWS:
         return None
-    outer = with_soft_bounds(
-        density, first_transport(density, rng, gaussian).outer, cloud, is_narrow=True
-    )
+    outer = with_soft_bounds(density, Stages(), cloud, is_narrow=True)
     found = drivers_in(density, outer, cloud := cloud.inside(outer).finite())
     if not any(driver.strength > _STRONG for driver in found):
         return None

@@ -156,7 +156,7 @@ def trend(hard):
     def log_weight(log_s):
         return log_density(model, (), {}, {"s": jnp.exp(log_s)})[0] + log_s.sum()
 
-    axes = [np.linspace(-14, 1, 125)] * 3
+    axes = *[np.linspace(-16, 1, 125)] * 2, np.linspace(-2, 0, 100)  # the noise is well known
     log_s = on_grid(axes, lambda cells: np.asarray(jax.lax.map(log_weight, cells, batch_size=4096)))
     return {"s": np.exp(log_s)}
 
