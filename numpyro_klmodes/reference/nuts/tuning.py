@@ -76,7 +76,8 @@ def improve(chains: Chains, mode: int, wanted_ess: float) -> bool:
             probe(chains, mode, tuning.transport.outer)
         # With no driver to blame, a smaller step is the cheaper thing to try.
         has_cause = chains.tunings[mode].drivers or tuning.slowdowns
-        is_bent = diverges and has_cause and not tuning.rebuilt_from
+        is_at_smallest = tuning.slowdowns + 1 == len(TARGET_ACCEPTS)
+        is_bent = diverges and has_cause and (is_at_smallest or not tuning.rebuilt_from)
         knows_more = len(z) > 2 * max(tuning.rebuilt_from, default=0)
         may_rebuild = knows_more and len(tuning.rebuilt_from) < effort.REBUILDS
         is_needed = is_slow or is_bent or unvisited(chains, mode)[0]
