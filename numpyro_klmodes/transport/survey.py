@@ -78,9 +78,7 @@ class Survey(NamedTuple):
                 metric.sd[index] / (2 * np.pi) ** ((metric.dim - 1) / 2)
             )
             if len(stops) > 1:
-                heights = np.array([stop.elbo for stop in stops]).clip(-1e100) + others
-                values = [stop.values[index] for stop in stops]
-                found.append(Profile.of(drivers[index], values, heights, whole))
+                found.append(_profile_along(stops, index, drivers[index], whole, others))
         if self.outer.maps:
             parents = smallest_sites(density.model, kept_by(density, self.outer), effort.MAX_SLID)
             target, left = (
@@ -98,8 +96,7 @@ class Survey(NamedTuple):
             marginal, metric = self.marginal.of_others(each), moments_of(self.cloud.z[:, each])
             (stops,) = marginal.walks(marginal.at(metric.loc, matched(*self.cloud, each)), metric)
             if len(stops) > 1:
-                values, heights = np.array([(s.values[0], max(s.elbo, -1e100)) for s in stops]).T
-                found.append(Profile.of(each[0], values, heights, log_mass()))
+                found.append(_profile_along(stops, 0, each[0], log_mass()))
         return tuple(map(self._outside, found))
 
     def _outside(self, profile: Profile) -> Profile:
@@ -133,6 +130,14 @@ class Survey(NamedTuple):
             basis = Basis(*differing_directions(stops[0].gaussian, stops[-1].gaussian, rest))
             options += [(curves, basis)] * bool(len(basis.read))
         return _greedily(options, fitted, held, lambda a, b: misfit(a.rows(real), b, drivers))
+
+
+def _profile_along(
+    stops: list[Stop], index: int, coordinate: int, log_mass: float, log_volume: float = 0.0
+) -> Profile:
+    """Of the walk's driver at `index`. `log_volume` is that of its other drivers."""
+    heights = np.array([stop.elbo for stop in stops]).clip(-1e100) + log_volume
+    return Profile.of(coordinate, [stop.values[index] for stop in stops], heights, log_mass)
 
 
 def bends_among(drivers: np.ndarray, cloud: Cloud) -> Stages:
