@@ -37,6 +37,8 @@ def audit(
     *,
     model_args: tuple = (),
     model_kwargs: Mapping | None = None,
+    predict_args: tuple | None = None,
+    predict_kwargs: Mapping | None = None,
     reference: Any = "nuts",
     var_names: str | Sequence[str] | None = None,
     derived: Callable[[dict], Mapping] | None = None,
@@ -58,11 +60,15 @@ def audit(
         The `SVIRunResult`, its `params`, a `Fit`, or the result of a SteinVI run.
     model_args, model_kwargs
         The arguments that `svi.run` passed on to the model.
+    predict_args, predict_kwargs
+        New inputs, as `Predictive` takes them. The rows are then the model's deterministic and
+        sampled outputs there, and the verdict covers only those and any `var_names`.
     reference
         "nuts"; "local", which uses no MCMC; the `Reference` of an earlier call; or your own run
         as an `MCMC`, `DataTree`, `InferenceData` or dict of draws, which is checked first.
     var_names
-        The sites and derived quantities to report on. The verdict covers only these.
+        The sites and derived quantities to report on. The verdict covers only these. By default,
+        all that the data identify.
     derived
         Maps one draw, a dict by site, to a dict of further quantities to check.
     tolerances
@@ -70,7 +76,7 @@ def audit(
     coords, dims
         Labels, as in ArviZ. Dims default to the names of plates.
     fold_relabellings
-        Whether relabelled copies of a mixture's components count as one mode.
+        Whether copies that only rename components, factors or hidden units count as one mode.
     progress_bar
         Whether stages that take over a second show a bar.
     """
@@ -82,7 +88,8 @@ def audit(
     flat, guide = without_shared_scale(flat, guide, params)  # such as 1/N on both
     density = density_for(flat, reference)  # compiled anew, unless the reference has done it
     job = Job(density, rng, fold_relabellings, progress_bar)
-    steps = Audit(job, reference, Question(var_names, derived, tolerances, coords, dims))
+    question = Question(var_names, derived, tolerances, coords, dims, predict_args, predict_kwargs)
+    steps = Audit(job, reference, question)
     return steps.run([FittedGuide.of(guide, params, job.density, divergence)])[0]
 
 
@@ -94,6 +101,8 @@ def compare(
     *,
     model_args: tuple = (),
     model_kwargs: Mapping | None = None,
+    predict_args: tuple | None = None,
+    predict_kwargs: Mapping | None = None,
     reference: Any = "nuts",
     var_names: str | Sequence[str] | None = None,
     derived: Callable[[dict], Mapping] | None = None,
@@ -118,7 +127,8 @@ def compare(
     job, shared = Job(density, rng, fold_relabellings, progress_bar), dict[str, Any]()
     if density.model.own_params:
         job, entries, shared = with_shared_params(job, entries)
-    steps = Audit(job, reference, Question(var_names, derived, tolerances, coords, dims))
+    question = Question(var_names, derived, tolerances, coords, dims, predict_args, predict_kwargs)
+    steps = Audit(job, reference, question)
     fits, ready = zip(*(fitted(job, entry, shared) for entry in entries.values()), strict=True)
     return as_comparison(entries, ready, fits, steps.run(ready))
 
@@ -260,5 +270,6 @@ def nuts_reference(
     density = density_of(FlatModel(model, model_args, model_kwargs, fixed))
     method, quantities = method_for("nuts", density), Quantities(density, coords=coords, dims=dims)
     request = Request(Budget(target_ess, max_draws, max_gradients or 0))
-    posterior = method.estimate(Job(density, rng, fold_relabellings, progress_bar), request)
+    job = Job(density, rng, fold_relabellings, progress_bar, quantities)
+    posterior = method.estimate(job, request)
     return as_reference(posterior, quantities, quantities(posterior.values))

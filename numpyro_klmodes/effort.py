@@ -21,6 +21,7 @@ BLOCK_ROWS = 128  # rows handled at once, which bounds the temporaries
 NUM_CHAINS = 4
 TARGET_ESS = 4000  # puts an sd within about 1%
 RELIABLE_ESS = 1000  # and this within about 2%
+OWN_RUN_ESS = 400  # at which the user's run stands as it is; r̂ is then about 1.01
 MAX_DRAWS = 100_000  # of a reference
 AUDIT_ROUNDS = 4  # each triples the reference's ESS
 MAX_SVI_STEPS = 30_000  # of one start
@@ -63,6 +64,7 @@ SEARCH_ROUNDS, MAX_CANDIDATES = 40, 400  # past either, it counts as unfinished
 PRIOR_DRAWS = Allowance(3e7, 256, 4096, 2**21)  # the pool that starts come from
 STARTS = Allowance(3e7, Allowance(1e8, 16, 64), 1024)  # from which the first climb's is chosen
 CLIMBS = Allowance(4e6, Allowance(1e8, 2, 6), 20)  # in a round, from each kind of start
+BASIN_CLIMBS = Allowance(2e6, 8, 24)  # from whose ends chains start, where modes are not listed
 CLIMB_EVALUATIONS = 300  # a climb that needs more is taken to have no peak
 SCREENED = Allowance(4e8, Allowance(1e9, 32, 256), 2**17, 2**21)  # points in a round
 VALLEY_DRAWS = Allowance(1e6, 1, 4096)  # for the ELBO on the way between two candidates
@@ -107,6 +109,13 @@ LEAPFROG_WORK = 8000  # besides the gradient
 FRUGAL_WORK = 6e9  # from which an audit stops short of the target ESS until it needs it
 KEPT_DRAWS = 10**8  # times dimensions
 BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)  # from the proposal, for a mass
+
+# Basins that are not listed
+BASIN_CHAINS = 8  # a multiple of NUM_CHAINS
+BASIN_CLIMB_EVALUATIONS = 80  # as warm-up does the rest
+MANY_MODES = 12  # from which those that agree on the asked rows are not listed
+TEMPERED_RUNS, MAX_TEMPERATURES = 8, 400  # independent runs, whose spread is the error
+TEMPERED_PARTICLES = Allowance(2e6, 32, 256)  # in each
 
 # The local reference
 CONFIRMING_DRAWS = Allowance(3e9, 400, 20_000)  # for importance sampling

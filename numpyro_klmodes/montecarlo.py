@@ -83,6 +83,7 @@ def spread_effective_size(rows: np.ndarray) -> np.ndarray:
     sizes = []
     for start in range(0, len(rows), BLOCK_ROWS):
         block = np.array(rows[start : start + BLOCK_ROWS], float, order="C")
+        block[~np.isfinite(block).all(axis=1)] = 0
         block -= block.mean(axis=1, keepdims=True)
         # One far draw makes an ESS meaningless, so heavy tails are clipped.
         squares = block**2

@@ -1,6 +1,7 @@
 """The order of an audit: reference → guide draws → checks → sample on or stop → report."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import checks
@@ -11,10 +12,12 @@ from .explain.report import as_reference, as_report
 from .guides.fitted import FittedGuide, OwnGuide
 from .guides.layouts import GaussianLayout
 from .guides.sampler import GuideDraws
+from .model.density import Density
 from .model.job import Job
+from .model.predictions import Predictions
 from .model.quantities import Quantities
 from .reference import method_for
-from .reference.posterior import Posterior, Request
+from .reference.posterior import Posterior, ReferenceMethod, Request
 from .results.reference import Reference
 from .results.report import Report
 from .results.verdicts import Tolerances
@@ -30,6 +33,18 @@ class Question(NamedTuple):
     tolerances: Tolerances | Mapping | None = None
     coords: Mapping | None = None
     dims: Mapping | None = None
+    predict_args: tuple | None = None
+    predict_kwargs: Mapping | None = None
+
+    def rows(self, density: Density, method: ReferenceMethod) -> Quantities:
+        """The labels that came with a reference are those of the data, and not of new inputs."""
+        coords, dims, predictions = method.coords, method.dims, None
+        if self.predict_args is not None or self.predict_kwargs is not None:
+            predictions = Predictions(density.model, self.predict_args, self.predict_kwargs)
+            dims = {name: own for name, own in dims.items() if name in density.model.latents}
+            coords = {dim: coords[dim] for own in dims.values() for dim in own if dim in coords}
+        labels = self.coords or coords, self.dims or dims
+        return Quantities(density, self.var_names, self.derived, *labels, predictions)
 
 
 class RepairInputs(NamedTuple):
@@ -47,11 +62,13 @@ class Audit:
         self, job: Job, reference: Any, question: Question, remedies: Mapping[str, str] = REMEDIES
     ) -> None:
         self._remedies = remedies
-        self.job, self._question, self._given = job, question, reference
         self._tolerances = Tolerances.of(question.tolerances)
-        self._method = method = method_for(reference, job.density)
-        labels = question.coords or method.coords, question.dims or method.dims
-        self._quantities = Quantities(job.density, question.var_names, question.derived, *labels)
+        self._method = method_for(reference, job.density)
+        self._quantities = rows = question.rows(job.density, self._method)
+        if rows.predictions:  # with its own copy of the inputs, which the user may overwrite
+            args, kwargs = rows.predictions.arguments
+            question = question._replace(predict_args=args, predict_kwargs=kwargs)
+        self.job, self._question, self._given = replace(job, question=rows), question, reference
 
     def run(self, guides: Sequence[FittedGuide]) -> list[Report]:
         return self.reports(guides, self._find_posterior(guides))
@@ -104,8 +121,8 @@ class Audit:
             return self._given
         values = pair.values["reference"]
         if posterior.symmetry:  # the pairing has a mixture's components in the guide's order
-            values = self._quantities(posterior.values)
-        return as_reference(posterior, self._quantities, values)
+            values = pair.quantities(posterior.values)
+        return as_reference(posterior, pair.quantities, values)
 
     def _origin(self, guide: FittedGuide) -> RepairInputs:
         return RepairInputs(self._question, guide.sampler.layout, guide.kept())

@@ -1,6 +1,6 @@
 """Guide against posterior, one scalar at a time, with Monte Carlo errors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,10 @@ from ..results.labels import Labels
 _HEAVY_KHAT, _BORDERLINE_KHAT = 0.25, 0.15  # from 0.25 on, a variance has no finite error
 _WIDTH_IN_SDS = 3.92  # of a Gaussian's central 95% interval
 _TRIMMED = 0.1  # from each end
-PRIVATE_COLUMNS = ["log_sd_ratio_se", "log_width_ratio_se", "mode_contrast"]
+PRIVATE_COLUMNS = ["log_sd_ratio_se", "log_width_ratio_se"]
 _GRID = 400  # quantiles of each set at which the distribution functions are compared
 _HEAVY_KURTOSIS = 5  # under which a tail is not worth fitting
+_RARE_OUTCOME_SD = np.sqrt(0.025 * 0.975)  # of an event that a 95% interval leaves out
 _FEW_EVENTS = 10  # of which another sample of this size may well have none
 
 
@@ -44,6 +45,11 @@ class _Summary:
         self.mean_se, self.ess = design.error_of_mean(self.rows)
         self.log_sd_se = design.error_of_mean((self.rows / unit[:, None]) ** 2)[0] / 2
         self.low, self.median, self.high = (self.quantile(p) for p in (0.025, 0.5, 0.975))
+
+    def sd_with_floor(self, floor: float) -> tuple[np.ndarray, np.ndarray]:
+        """With the error of its logarithm."""
+        sd = np.maximum(self.sd, floor)
+        return sd, self.log_sd_se * np.where(self.sd < floor, (self.sd / sd) ** 2, 1)
 
     def quantile(self, level: float | np.ndarray) -> np.ndarray:
         index = np.round(np.clip(level, 0, 1) * (self.count - 1)).astype(int)
@@ -92,19 +98,24 @@ def _khat(values: np.ndarray) -> float:
 
 
 def compare_rows(
-    guide_rows: np.ndarray, reference_rows: np.ndarray, guide: Design, reference: Design
+    guide_rows: np.ndarray,
+    reference_rows: np.ndarray,
+    guide: Design,
+    reference: Design,
+    least_sd: float = 0.0,
 ) -> pd.DataFrame:
-    """Statistics for (row, draw) arrays."""
+    """Statistics for (row, draw) arrays. In ratios and shifts, no sd counts as under `least_sd`."""
     with np.errstate(all="ignore"):
         q, p = _Summary(guide_rows, guide), _Summary(reference_rows, reference)
-        ratio, shift = q.sd / p.sd, (q.mean - p.mean) / p.sd
-        log_ratio_se = np.hypot(q.log_sd_se, p.log_sd_se)
-        shift_se = np.hypot(np.hypot(q.mean_se, p.mean_se) / p.sd, shift * p.log_sd_se)
+        (q_sd, q_se), (p_sd, p_se) = (side.sd_with_floor(least_sd) for side in (q, p))
+        ratio, shift, log_ratio_se = q_sd / p_sd, (q.mean - p.mean) / p_sd, np.hypot(q_se, p_se)
+        shift_se = np.hypot(np.hypot(q.mean_se, p.mean_se) / p_sd, shift * p_se)
         distance, coverage = _distribution_gaps(q, p)
         distance_se = 0.5 * np.sqrt(1 / q.ess + 1 / p.ess)
 
         # A rare event may be absent from one set by chance.
         rare = (q.constant & p.is_rare_event()) | (p.constant & q.is_rare_event())
+        rare &= not least_sd
         log_ratio_se[rare] = shift_se[rare] = np.inf
         fixed = p.constant & q.constant
         same = np.abs(q.mean - p.mean) <= np.maximum(
@@ -112,7 +123,7 @@ def compare_rows(
         )
         ratio[fixed], log_ratio_se[fixed], distance[fixed] = 1, 0, ~same[fixed]
         shift[fixed], coverage[fixed] = np.where(same, 0, np.inf)[fixed], same[fixed]
-        shift_se[p.constant & ~rare] = distance_se[fixed] = 0
+        shift_se[(p_sd == 0) & ~rare] = distance_se[fixed] = 0
 
         width = p.high - p.low
         # A heavy tail in the guide alone is its own fault; it only settles a borderline posterior.
@@ -190,7 +201,7 @@ def _by_mode(q: _Summary, p: _Summary) -> dict[str, np.ndarray]:
     """The sd ratio within the guide's modes, and the law of total variance for what was lost."""
     if q.design.labels is None or p.design.labels is None:
         return {"sd_ratio_in_mode": np.full(len(q.mean), np.nan)}
-    (q_shares, _, q_residuals), (p_shares, p_means, p_residuals) = (
+    (q_shares, _, q_residuals), (p_shares, _, p_residuals) = (
         s.design.by_mode(s.rows) for s in (q, p)
     )
     p_variances = p.design.by_mode(p_residuals**2)[1]
@@ -198,21 +209,16 @@ def _by_mode(q: _Summary, p: _Summary) -> dict[str, np.ndarray]:
     expected = p_variances[:, :shared] @ q_shares[:shared] / q_shares[:shared].sum()
     q_within, p_within = q_residuals.var(axis=1, ddof=1), p_residuals.var(axis=1, ddof=1)
     total = np.where(p.constant, np.inf, p.sd**2)
-    notable = p_shares >= min(0.01, p_shares.max())
-    scales = np.sqrt(p_variances[:, notable])
-    contrast = np.maximum(np.ptp(p_means[:, notable], axis=1), np.ptp(scales, axis=1))
     return {
         "sd_ratio_in_mode": np.where(p.constant & q.constant, 1, np.sqrt(q_within / expected)),
         "lost_between_modes": (p.sd**2 - p_within - (q.sd**2 - q_within)) / total,
         "lost_within_modes": (p_within - q_within) / total,
-        "mode_contrast": contrast / np.sqrt(total),
     }
 
 
-def _blocks(sites: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
-    for value in sites.values():
-        rows = value.reshape(len(value), -1).T
-        yield from (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
+def _blocks(value: np.ndarray) -> Iterator[np.ndarray]:
+    rows = value.reshape(len(value), -1).T
+    return (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
 
 
 def compare_sites(
@@ -221,11 +227,18 @@ def compare_sites(
     guide: Design,
     reference: Design,
     labels: Labels,
+    outcomes: Collection[str] = (),
 ) -> pd.DataFrame:
-    """`compare_rows` for every scalar of (draw, ...) arrays."""
-    pairs = zip(_blocks(guide_sites), _blocks(reference_sites), strict=True)
-    rows = pd.concat([compare_rows(*pair, guide, reference) for pair in pairs])
-    return rows.set_axis(labels.of_all(guide_sites))
+    """`compare_rows` for every scalar of (draw, ...) arrays.
+
+    `outcomes` are discrete predictions. One that is all but certain has no sd that draws can show.
+    """
+    tables = [
+        compare_rows(*pair, guide, reference, _RARE_OUTCOME_SD * (name in outcomes))
+        for name, value in guide_sites.items()
+        for pair in zip(_blocks(value), _blocks(reference_sites[name]), strict=True)
+    ]
+    return pd.concat(tables).set_axis(labels.of_all(guide_sites))
 
 
 def guide_columns_only(rows: pd.DataFrame, where: np.ndarray | bool = True) -> pd.DataFrame:

@@ -18,7 +18,13 @@ def captured_mode(modes: pd.DataFrame) -> int | None:
     return top if modes["guide_mass"].iloc[top] >= _CAPTURED_SHARE else None
 
 
-def missed_mass(modes: pd.DataFrame) -> Estimate:
+def missed_mass(pair: Pairing) -> Estimate:
+    """Among modes that agree on the asked rows, any will do."""
+    masses = pair.modes[["posterior_mass", "guide_mass"]].groupby(pair.answers).sum()
+    variances = (
+        (pair.modes[["posterior_mass_se", "guide_mass_se"]] ** 2).groupby(pair.answers).sum()
+    )
+    modes = masses.join(variances**0.5)
     gap = (modes["posterior_mass"] - modes["guide_mass"]).to_numpy()
     errors = np.hypot(modes["posterior_mass_se"], modes["guide_mass_se"]).to_numpy()
     # Masses sum to one, so the error of the missed part is also that of the rest.
@@ -32,7 +38,7 @@ def _measure(pair: Pairing) -> Measurement | None:
     if not (pair.modes_matter and pair.usable.any()):
         return None
     limit = pair.tolerances.missed_mass
-    return Measurement.of(*missed_mass(pair.modes), "all modes", limit, doubted=pair.doubted)
+    return Measurement.of(*missed_mass(pair), "all modes", limit, doubted=pair.doubted)
 
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:

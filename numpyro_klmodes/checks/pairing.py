@@ -10,8 +10,11 @@ import pandas as pd
 
 from ..gaussian.contrasts import mean_field_theory
 from ..guides.sampler import GuideDraws
+from ..model.identified import focus
 from ..model.quantities import Quantities
+from ..model.symmetry import inverse
 from ..montecarlo import Design
+from ..reference.agreement import classes_of
 from ..reference.posterior import Posterior
 from ..results.verdicts import Tolerances
 from .marginals import compare_sites, guide_columns_only
@@ -19,7 +22,6 @@ from .parts import Part, Side, by_mode
 
 Result = TypeVar("Result")
 _MIN_USABLE_DRAWS = 200  # for the joint checks, which split them up
-_MODE_CONTRAST = 0.2  # posterior sds by which modes must differ in a row to matter to it
 
 
 class Pairing:
@@ -45,6 +47,7 @@ class Pairing:
         tolerances: Tolerances,
         rng: np.random.Generator,
     ) -> None:
+        quantities, self.excused = focus(quantities, posterior.blurring, posterior.z)
         self.posterior, self.quantities, self.tolerances = posterior, quantities, tolerances
         self.rng, self.log_weights = rng, draws.log_weights(posterior.density)
         self._done: dict[Callable, Any] = {}
@@ -55,18 +58,24 @@ class Pairing:
         guide, self.usable = Side(z, Design(True, labels)), labels >= 0
         self.guide = guide if self.usable.all() else guide.subset(self.usable)
         self.reference = Side(reference_z, posterior.design)
-        self.values = {"guide": quantities(values), "reference": quantities(reference_values)}
+        self.values = {
+            "guide": quantities(values, rng),
+            "reference": quantities(reference_values, rng),
+        }
         ours, theirs = self.values.values()
-        rows = compare_sites(ours, theirs, guide.design, posterior.design, quantities.labels)
+        outcomes = quantities.predictions.discrete if quantities.predictions else ()
+        designs = guide.design, posterior.design
+        rows = compare_sites(ours, theirs, *designs, quantities.labels, outcomes)
         self.rows = guide_columns_only(rows, posterior.method.unknown_rows(posterior, quantities))
         self.modes = with_guide_mass(posterior.mode_table(), labels)
         self.doubted = bool(posterior.problems)
-        self.excused = posterior.labels_switch and _depend_on_labels(posterior, quantities)
         is_enough = len(self.guide.z) >= _MIN_USABLE_DRAWS
         self.chosen = quantities.coordinates() if is_enough else np.zeros(0, int)
+        if np.any(self.excused):
+            self.chosen = np.setdiff1d(self.chosen, _coordinates_of(posterior))
         if posterior.solved is not None:
             self.chosen = np.intersect1d(self.chosen, posterior.solved)
-        if len(self.chosen):
+        if len(self.chosen) and not posterior.unlisted:
             self.rows = self.rows.join(self._mean_field_columns())
 
     def once(self, work: Callable[["Pairing"], Result]) -> Result:
@@ -75,9 +84,19 @@ class Pairing:
             self._done[work] = work(self)
         return self._done[work]
 
+    @cached_property
+    def answers(self) -> np.ndarray:
+        """For each mode, its class: modes that agree on the asked rows give one answer."""
+        modes, quantities = self.posterior.modes, self.quantities
+        if not quantities.restricted or len(modes) == 1 or self.posterior.unlisted:
+            return np.arange(len(modes))
+        return classes_of(
+            [quantities.at(m.z[:: max(len(m.z) // 2000, 1)], self.rng) for m in modes]
+        )
+
     @property
     def modes_matter(self) -> bool:
-        return not self.quantities.restricted or self.rows["mode_contrast"].max() > _MODE_CONTRAST
+        return not self.quantities.restricted or bool(self.answers.any())
 
     @property
     def is_whole(self) -> bool:
@@ -128,7 +147,7 @@ def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.nda
     if (symmetry := posterior.symmetry) is None:
         return labels, (draws.z, draws.values), (posterior.z, posterior.values)
     distinct, counts = np.unique(orders, axis=0, return_counts=True)
-    back = np.argsort(distinct[counts.argmax()])
+    back = inverse(distinct[counts.argmax()])
 
     def restored(z: np.ndarray, values: dict) -> tuple[np.ndarray, dict]:
         backs = np.tile(back, (len(z), 1))
@@ -139,9 +158,8 @@ def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.nda
     return labels, guide, restored(posterior.z, posterior.values)
 
 
-def _depend_on_labels(posterior: Posterior, quantities: Quantities) -> np.ndarray:
-    symmetry = posterior.symmetry
-    assert symmetry is not None
-    latents = {name: value[:8] for name, value in posterior.values.items()}
-    cycle = np.tile(np.roll(np.arange(symmetry.num_components), 1), (8, 1))
-    return quantities.differ(latents, symmetry.relabel(latents, cycle))
+def _coordinates_of(posterior: Posterior) -> np.ndarray:
+    """Those of the sites that are not identified."""
+    latents, every = posterior.density.model.latents, np.arange(posterior.density.dim)
+    sites = posterior.blurring.sites if posterior.blurring else ()
+    return np.concatenate([every[latents[name].span] for name in sites])

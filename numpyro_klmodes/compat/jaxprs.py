@@ -1,4 +1,4 @@
-"""What a traced function costs, what it reads, and whether it sums over mixture components."""
+"""What a traced function costs, what it reads, and the axes that it sums over."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -140,6 +140,33 @@ def component_counts(jaxpr: Any) -> set[int]:
         if 1 < count < repeats * _largest(equation.outvars):
             counts.add(count)
     return counts
+
+
+def summed_counts(jaxpr: Any) -> set[int]:
+    """Sizes of the axes that a sum or a matrix product removes once per observation."""
+    counts = set()
+    for equation, repeats in _equations(_input_dependent(jaxpr)):
+        if equation.primitive.name == "dot_general":
+            axes = equation.params["dimension_numbers"][0][0]
+        else:
+            axes = equation.params["axes"] if equation.primitive.name == "reduce_sum" else ()
+        sizes = {equation.invars[0].aval.shape[axis] for axis in axes}
+        counts |= {size for size in sizes if 1 < size < repeats * _largest(equation.outvars)}
+    return counts
+
+
+def outer_products(jaxpr: Any) -> set[tuple[int, int]]:
+    """The sizes of two latent arrays whose product has an entry for each pair of theirs."""
+    found, equations = set(), _input_dependent(jaxpr).eqns
+    latent = {id(var) for equation in equations for var in equation.outvars}
+    for equation in equations:
+        operands = [var for var in equation.invars if id(var) in latent]
+        is_product = equation.primitive.name in ("mul", "dot_general")
+        if (is_product or equation.params.get("name") == "outer") and len(operands) == 2:
+            first, second = (_largest([var]) for var in operands)
+            if min(first, second) > 1 and first * second == _largest(equation.outvars):
+                found.add((first, second))
+    return found
 
 
 def is_periodic(jaxpr: Any) -> bool:

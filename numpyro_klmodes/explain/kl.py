@@ -21,6 +21,7 @@ from ..results.report import KL
 from .spreads import Dependence, lost_dependence
 
 _WORTH_SPLITTING = 0.03  # nats
+_UNLISTED = "the modes are not listed"
 _UNKNOWN = Estimate(np.nan, np.nan)
 
 
@@ -51,6 +52,7 @@ def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) 
     walk = _walk_gaussian(job, guide, pair, gaussian) if gaussian else _walk_other(job, guide, pair)
     kl, unavailable = _split(walk, pair.posterior)
     is_misshapen = not judgement.verdict and (kl.shape is None or kl.shape > _WORTH_SPLITTING)
+    is_misshapen = is_misshapen and not (pair.posterior.unlisted or pair.posterior.blurring)
     dependence = lost_dependence(pair, gaussian is not None) if is_misshapen else None
     kl = replace(kl, why_shape=dependence and str(dependence))
     return KLSplit(walk.elbo, khat, kl, unavailable, walk.is_mean_field, dependence)
@@ -60,6 +62,9 @@ def _walk_gaussian(job: Job, guide: FittedGuide, pair: Pairing, gaussian: Gaussi
     """On a costly model that is known to be a Gaussian, the real density only corrects the ELBO."""
     known, layout = pair.posterior.gaussian, guide.sampler.layout
     rank = layout.rank if layout else None
+    if pair.posterior.unlisted:
+        walk = walk_gaussian(job.density, job.rng, gaussian, rank, steps=("optimization",))
+        return replace(walk, skipped={"factorization": _UNLISTED})
     if known is None or job.density.work < COSTLY:
         return walk_gaussian(job.density, job.rng, gaussian, rank)
     walk = walk_gaussian(StandIn(known), job.rng, gaussian, rank)
@@ -99,14 +104,16 @@ def _split(walk: Walk, posterior: Posterior) -> tuple[KL, dict[str, str]]:
     unavailable = {f"kl.{cause}": reason for cause, reason in walk.skipped.items()}
     (labels, _, orders), log_evidence = posterior.assign(walk.end_draws), posterior.log_evidence
     causes = walk.gains | {"modes": _between_masses(posterior, labels)}
-    if posterior.labels_switch:
+    if posterior.labels_switch or posterior.unlisted:
         unavailable["kl.symmetry"] = "the relabellings are not separated"
     else:
         counts = np.unique(orders, axis=0, return_counts=True)[1] if orders.size else [1]
         causes["symmetry"] = Estimate(float(np.log(float(posterior.copies)) - entropy(counts)), 0.0)
     total = log_evidence.value - walk.elbo.value, float(np.hypot(log_evidence.se, walk.elbo.se))
     if not (known := np.isfinite(total[0])):
-        unavailable["kl"] = unavailable["log_evidence"] = "the evidence is out of reach"
+        unavailable["kl"] = unavailable["log_evidence"] = (
+            _UNLISTED if posterior.unlisted else "the evidence is out of reach"
+        )
     elif "shape" not in walk.skipped:
         error = np.linalg.norm([log_evidence.se, walk.end_elbo.se, causes["modes"].se])
         causes["shape"] = Estimate(total[0] - sum(c.value for c in causes.values()), float(error))

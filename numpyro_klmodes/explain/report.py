@@ -38,7 +38,7 @@ def as_report(
     remedies: Mapping[str, str],
 ) -> Report:
     posterior, labels, lost = pair.posterior, pair.quantities.labels, lost_bounds(guide.sampler)
-    split, missed = split_kl(job, guide, pair, judgement), missed_mass(pair.modes)
+    split, missed = split_kl(job, guide, pair, judgement), missed_mass(pair)
     set_up_fault = find_set_up_fault(
         guide.sampler, pair.draws, judgement, split.kl, lost, remedies["bounds"]
     )
@@ -107,7 +107,12 @@ def as_reference(
     posterior: Posterior, quantities: Quantities, computed: Mapping[str, np.ndarray]
 ) -> Reference:
     """`computed` is what `quantities` gives for the posterior's draws."""
-    left_out = {*quantities.sampled, *quantities.derived_names}
+    left_out = {
+        *quantities.sampled,
+        *quantities.derived_names,
+        *quantities.predicted,
+        *quantities.likelihood,
+    }
     samples = {**posterior.values, **{n: v for n, v in computed.items() if n not in left_out}}
 
     def draws_in(mode: int) -> dict[str, np.ndarray]:
@@ -116,7 +121,7 @@ def as_reference(
         if members.sum() >= RELIABLE_ESS:
             return {name: value[members] for name, value in samples.items()}
         values = posterior.density.constrain(posterior.modes[mode].z)
-        return {**values, **quantities(values)}
+        return {**quantities(values), **values}
 
     by_mode = list(map(draws_in, range(len(posterior.modes))))
     return Reference(

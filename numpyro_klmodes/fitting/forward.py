@@ -25,7 +25,7 @@ def fit_forward(fitter: Fitter) -> Solution:
         raise ValueError(f"divergence='forward' needs a density, but {fitter.flat.no_density}.")
     budget = effort.Budget(effort.FORWARD_ESS(job.density), 2 * effort.MAX_DRAWS)
     posterior = method_for("nuts", job.density).estimate(job, Request(budget))
-    sound = not posterior.problems
+    sound = not (posterior.problems or posterior.unlisted)
     if isinstance(guide, AutoGaussianMixture):
         correlated = guide.covariance != "diagonal"
         mixture = mixture_of(posterior, guide.num_components, correlated=correlated)

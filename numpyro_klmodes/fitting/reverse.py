@@ -21,7 +21,8 @@ from ..guides.sampler import GuideDraws
 from ..guides.set_up import parts_of
 from ..model.job import Job
 from ..model.starts import Starts
-from ..model.symmetry import Symmetry, find_symmetry
+from ..model.symmetry import Symmetry
+from ..model.symmetry_search import find_symmetry
 from ..montecarlo import mean_of
 from .fitter import Fitter, Solution, start_at
 from .settle import settle

@@ -48,12 +48,16 @@ def elbos_of(target: Target, gaussian: Gaussian, batches: list[np.ndarray]) -> n
 
 
 def walk_gaussian(
-    target: Target, rng: np.random.Generator, guide: Gaussian, rank: int | None
+    target: Target,
+    rng: np.random.Generator,
+    guide: Gaussian,
+    rank: int | None,
+    steps: tuple[str, ...] = ("optimization", "factorization"),
 ) -> Walk:
     batches = noise_batches(target, rng)  # shared, so that noise cancels in each gain
     first = elbos = elbos_of(target, guide, batches)
     current, gains, skipped = guide, dict[str, Estimate](), dict[str, str]()
-    for step in ("optimization", "factorization"):
+    for step in steps:
         is_full = isinstance(current, Dense) and rank is None
         if step == "factorization" and (is_full or target.dim == 1):
             gains[step] = Estimate(0.0, 0.0)
@@ -67,7 +71,7 @@ def walk_gaussian(
             current, elbos = better, after
         else:  # already there, as far as these draws can tell
             gains[step] = Estimate(0.0, gains[step].se)
-    if isinstance(current, LowRank):
+    if isinstance(current, LowRank) and "factorization" in steps:
         found = gains["factorization"]
         left = gain_left(target.with_gradients, current, rng)
         gains["factorization"] = Estimate(found.value, float(np.hypot(found.se, left)))

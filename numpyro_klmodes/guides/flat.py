@@ -128,7 +128,7 @@ class FlatGuide:
             name for name, site in own.items() if site["kwargs"].get("constraint") in _POSITIVE
         ]
         observed = [name for name, site in trace.items() if is_data(site)]
-        if observed and not model.has_data:
+        if observed and not model.data:
             raise ValueError(f"guide observes site {observed[0]!r}. Are model and guide swapped?")
         missing = [name for name in model.latents if name not in trace]
         if missing:

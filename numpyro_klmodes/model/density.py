@@ -83,6 +83,10 @@ class Density:
         return self.rows(self.model.log_density, self.model.example, float_type=np.float32)
 
     @cached_property
+    def log_likelihood(self) -> RowProgram:
+        return self.rows(lambda z: self.model.pointwise_log_likelihood(z).sum(), self.model.example)
+
+    @cached_property
     def constrain_program(self) -> RowProgram:
         return self.light_rows(self.model.constrain, self.model.example)
 

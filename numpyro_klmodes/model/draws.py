@@ -17,7 +17,7 @@ _LIKELY_MAX_CHAINS = 64  # a longer first axis is taken for draws
 class RawDraws:
     sites: dict[str, np.ndarray]
     has_chains: bool | None  # None where the container does not say
-    diverged: bool = False
+    divergence_rate: float = 0.0
     coords: dict[str, Any] = field(default_factory=dict)
     dims: dict[str, list[str]] = field(default_factory=dict)
 
@@ -73,16 +73,16 @@ def read_draws(source: Any, argument: str) -> RawDraws:
         if source.last_state is None:
             raise ValueError(f"{argument} is an MCMC that has not been run.")
         sites = {n: np.asarray(v) for n, v in source.get_samples(group_by_chain=True).items()}
-        return RawDraws(sites, True, bool(np.any(source.get_extra_fields().get("diverging", 0))))
+        return RawDraws(sites, True, float(np.mean(source.get_extra_fields().get("diverging", 0))))
     stats = getattr(source, "sample_stats", {})
     source = getattr(source, "posterior", source)
     if hasattr(source, "data_vars") and "draw" in source.dims:
         lead = [dim for dim in ("chain", "draw") if dim in source.dims]
         sites = {str(n): v.transpose(*lead, ...).values for n, v in source.data_vars.items()}
-        diverged = "diverging" in stats and bool(stats["diverging"].any())
+        rate = float(stats["diverging"].mean()) if "diverging" in stats else 0.0
         dims = {str(n): [d for d in v.dims if d not in lead] for n, v in source.data_vars.items()}
         coords = {dim: source[dim].values for dim in source.dims if dim not in lead}
-        return RawDraws(sites, len(lead) == 2, diverged, coords, dims)
+        return RawDraws(sites, len(lead) == 2, rate, coords, dims)
     if isinstance(source, Mapping) and source and not hasattr(source, "data_vars"):
         return RawDraws({name: np.asarray(value) for name, value in source.items()}, None)
     raise TypeError(

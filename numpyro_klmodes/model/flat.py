@@ -15,10 +15,10 @@ from numpyro.ops.provenance import eval_provenance
 
 from ..compat.identity import fingerprint
 from ..compat.jaxprs import Cost, cost_of, inputs_read, resists_batching
-from ..compat.traces import in_step_order
+from ..compat.traces import in_step_order, layers_of
 from . import inputs
 from .angles import Windows
-from .sites import base_support, constrained, key_requests, prior_or_uniform
+from .sites import Site, base_support, constrained, key_requests, prior_or_uniform
 from .steady import check_steady
 from .structure import ModelStructure
 
@@ -138,8 +138,11 @@ class FlatModel(ModelStructure):
         return cost_of(self._gradient[0])
 
     def log_density(self, z: jax.Array) -> jax.Array:
-        log_p = jaxpr_as_fun(self.jaxpr)(z, _SEED, *jax.tree.leaves(self._state))[0]
-        return log_p + self.windows.log_weight(z)
+        return jaxpr_as_fun(self.jaxpr)(*self.traced_inputs(z))[0] + self.windows.log_weight(z)
+
+    def traced_inputs(self, z: jax.Array) -> list:
+        """Those of `jaxpr`."""
+        return [z, _SEED, *jax.tree.leaves(self._state)]
 
     def value_and_grad(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, gradient = jaxpr_as_fun(self._gradient[0])(z)
@@ -179,10 +182,11 @@ class FlatModel(ModelStructure):
         given: tuple = *self.jaxpr.jaxpr.invars[:1], *self.jaxpr.jaxpr.constvars
         return any(var.aval.dtype == np.float32 for var in given)
 
-    def trace(self, seed: Any = 0, **given: Any) -> dict:
-        """With values `given` as for `handlers.substitute`."""
+    def trace(self, seed: Any = 0, arguments: tuple | None = None, **given: Any) -> dict:
+        """With values `given` as for `handlers.substitute`; by default on the model's own data."""
+        args, kwargs = arguments or (self.args, self.kwargs)
         model = handlers.substitute(handlers.seed(self._exact, seed), **given)
-        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return handlers.trace(model).get_trace(*args, **kwargs)
 
     def constrain(self, z: jax.Array) -> dict[str, jax.Array]:
         return self._latents_in(self.trace(substitute_fn=partial(constrained, self._free(z))))
@@ -190,6 +194,27 @@ class FlatModel(ModelStructure):
     def deterministic_at(self, values: Mapping) -> dict[str, jax.Array]:
         trace = self.trace(data=dict(values))
         return {name: jnp.asarray(trace[name]["value"]) for name in self.deterministic}
+
+    def likelihood_at(self, values: Mapping) -> dict[str, jax.Array]:
+        """The parameters of the observed sites' distributions, named as in `y.loc`."""
+        trace = self.trace(data=dict(values))
+        return {
+            f"{name}.{parameter}": jnp.asarray(value)
+            for name in self.data
+            for layer in layers_of(trace[name])
+            for parameter, value in layer.get_args().items()
+            if isinstance(value, jax.core.Tracer) and inputs.is_float(value)
+        }
+
+    @cached_property
+    def likelihood_sites(self) -> dict[str, Site]:
+        values = {name: np.zeros(shape) for name, shape in self.shapes.items()}
+        found = {} if self.summation else jax.eval_shape(self.likelihood_at, values)
+        owners = {name: self.data[name.rpartition(".")[0]] for name in found}
+        return {
+            name: owners[name] if owners[name].shape == each.shape else Site(each.shape, ())
+            for name, each in found.items()
+        }
 
     def unconstrain(self, values: Mapping) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The flat vector, log |d values / d vector|, and whether each site is in its support.

@@ -13,15 +13,15 @@ import pandas as pd
 
 
 @contextmanager
-def naming_the_data(args: tuple, kwargs: dict) -> Iterator[None]:
+def naming_the_data(args: tuple, kwargs: dict, role: str = "model") -> Iterator[None]:
     """NumPyro refuses an empty plate with a bare assertion."""
     try:
         yield
     except AssertionError as error:
         if "size of plate" not in str(error):
             raise
-        given = {f"model_args[{index}]": value for index, value in enumerate(args)}
-        given |= {f"model_kwargs[{name!r}]": value for name, value in kwargs.items()}
+        given = {f"{role}_args[{index}]": value for index, value in enumerate(args)}
+        given |= {f"{role}_kwargs[{name!r}]": value for name, value in kwargs.items()}
         empty = [name for name, value in given.items() if 0 in getattr(value, "shape", ())]
         raise ValueError(
             "model has a plate of size 0, which NumPyro cannot run: "
@@ -29,19 +29,22 @@ def naming_the_data(args: tuple, kwargs: dict) -> Iterator[None]:
         ) from error
 
 
-def checked_arguments(model: Any, model_args: Any, model_kwargs: Any) -> tuple[tuple, dict]:
-    if not isinstance(model_args, tuple | list):
+def checked_arguments(
+    model: Any, args: Any, kwargs: Any, role: str = "model"
+) -> tuple[tuple, dict]:
+    """`role` begins the names of the two arguments, as in `model_args`."""
+    if not isinstance(args, tuple | list):
         raise TypeError(
-            f"model_args must be a tuple, not a {type(model_args).__name__}. "
-            "Write model_args=(x,) for one argument, and pass keywords as model_kwargs."
+            f"{role}_args must be a tuple, not a {type(args).__name__}. "
+            f"Write {role}_args=(x,) for one argument, and pass keywords as {role}_kwargs."
         )
-    if model_kwargs is not None and not isinstance(model_kwargs, Mapping):
-        raise TypeError(f"model_kwargs must be a dict, not a {type(model_kwargs).__name__}.")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"{role}_kwargs must be a dict, not a {type(kwargs).__name__}.")
     try:
-        inspect.signature(model, follow_wrapped=False).bind(*model_args, **(model_kwargs or {}))
+        inspect.signature(model, follow_wrapped=False).bind(*args, **(kwargs or {}))
     except TypeError as error:
-        raise TypeError(f"model_args and model_kwargs do not fit the model: {error}.") from None
-    return tuple(model_args), dict(model_kwargs or {})
+        raise TypeError(f"{role}_args and {role}_kwargs do not fit the model: {error}.") from None
+    return tuple(args), dict(kwargs or {})
 
 
 def _is_number_list(value: Any) -> bool:

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from .density import Density
+from .quantities import Quantities
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -25,6 +26,13 @@ class Job:
     rng: np.random.Generator
     fold_relabellings: bool = True
     progress_bar: bool = False
+    question: Quantities | None = None  # or else every site
+
+    @property
+    def asked(self) -> Quantities:
+        return self.question or self.density.kept(
+            "every site", True, lambda: Quantities(self.density)
+        )
 
     def progress(self, description: str, unit: str, total: int | None = None) -> tqdm:
         """A bar that appears only if its stage takes a while, and clears itself afterwards."""

@@ -21,6 +21,14 @@ class Site:
     shape: tuple[int, ...]
     dims: tuple[str | None, ...]
 
+    @staticmethod
+    def read(site: dict) -> "Site":
+        return Site(jnp.shape(site["value"]), plate_dims(site))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 @dataclass(frozen=True)
 class Latent(Site):
@@ -76,6 +84,11 @@ def is_latent(site: dict) -> bool:
 
 def is_data(site: dict) -> bool:
     return bool(site.get("is_observed")) and not site["infer"].get("is_auxiliary")
+
+
+def is_numeric(site: dict) -> bool:
+    """Whether it is a deterministic site that holds an array."""
+    return site["type"] == "deterministic" and hasattr(site["value"], "__float__")
 
 
 def is_stored(site: dict) -> bool:
@@ -148,6 +161,11 @@ def constrained(free: Mapping, site: dict) -> Any:
 def stored_value(stored: Mapping, site: dict) -> Any:
     """A `substitute_fn` for params and mutable state: a copy, as state is updated in place."""
     return jax.tree.map(lambda x: x, stored.get(site["name"])) if is_stored(site) else None
+
+
+def feasible_value(site: dict) -> Any:
+    """A `substitute_fn` that needs no proper prior."""
+    return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
 
 
 def prior_or_uniform(site: dict) -> Any:

@@ -7,11 +7,9 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide
-from numpyro.infer.initialization import init_to_uniform
 from numpyro.infer.util import log_density
 
 from ..compat.identity import refresh_captured_arrays
@@ -21,22 +19,20 @@ from .sites import (
     Latent,
     Site,
     all_rows,
+    feasible_value,
     is_data,
     is_latent,
     is_minibatch,
+    is_numeric,
     is_stored,
     observed_in,
-    plate_dims,
     stored_value,
 )
 from .summing import Summation
 
 
 def _feasible(model: Callable) -> Callable:
-    def value(site: dict) -> Any:
-        return init_to_uniform(site) if is_latent(site) and site["value"] is None else None
-
-    return handlers.substitute(handlers.seed(model, 0), substitute_fn=value)
+    return handlers.substitute(handlers.seed(model, 0), substitute_fn=feasible_value)
 
 
 def _frozen(model: Callable, stored: Mapping) -> Callable:
@@ -141,15 +137,17 @@ class ModelStructure:
         for name, site in trace.items():
             for frame in site.get("cond_indep_stack") or ():
                 nesting = max(nesting, -(frame.dim or 0))
-            if site["type"] == "deterministic" and hasattr(site["value"], "__float__"):
-                self.deterministic[name] = Site(jnp.shape(site["value"]), plate_dims(site))
+            if is_numeric(site):
+                self.deterministic[name] = Site.read(site)
             elif is_latent(site) and site["fn"].support.is_discrete:
                 discrete[name] = site
             elif is_latent(site):
                 self.latents[name] = Latent.of(site, start=self.dim)
                 self.dim = self.latents[name].span.stop
         self.summation = Summation.of(discrete, nesting) if discrete else None
-        self.has_data = any(map(is_data, trace.values()))
+        self.data = {name: Site.read(site) for name, site in trace.items() if is_data(site)}
+        self.likelihood_terms = [name for name, site in trace.items() if site.get("is_observed")]
+        self.summed_out = {name: Site.read(site) for name, site in discrete.items()}
         self.observed = observed_in(trace)
         self.state_names = [name for name, site in trace.items() if site["type"] == "mutable"]
         return {name: site["value"] for name, site in trace.items() if is_stored(site)}

@@ -1,121 +1,240 @@
-"""Relabellings of a mixture's components that leave the density unchanged."""
+"""Maps of the latent sites that only rename a model's components, factors or hidden units.
 
-import itertools
+A relabelling is a row of `orders`, with a column for each unit of each group. It names the unit
+that goes to that place, and is `~unit` where that also changes its sign.
+"""
+
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ..compat.jaxprs import component_counts
 from .density import Density
 
-_MAX_SUBSETS = 128  # of the axes, largest first, as their number explodes
-_FLIP = -1  # stands for the "axis" of a weight p whose partner is 1 - p
+COMPLEMENT = -1  # stands for the "axis" of a weight p whose partner is 1 - p
+_APART = 4.0  # sds between two units that do not overlap
+_MOSTLY = 0.5  # of a variance
 
-Pivot = tuple[np.ndarray, np.ndarray]  # mean and sd of each component's features
+Axis = tuple[str, int | None]  # of a site; None if the whole site is one unit
+Pivot = tuple[tuple[np.ndarray, np.ndarray], ...]  # by group: mean and sd of each unit's features
+
+
+def by_unit(value: np.ndarray, axis: int | None) -> np.ndarray:
+    """A view of a (draw, ...) array with its units on the second axis."""
+    return value[:, None] if axis is None else np.moveaxis(value, axis + 1, 1)
+
+
+def _flat(value: np.ndarray, axis: int | None) -> np.ndarray:
+    units = by_unit(value, axis)
+    return units.reshape(*units.shape[:2], -1)
 
 
 @dataclass(frozen=True)
-class Symmetry:
-    density: Density
-    num_components: int
-    axes: tuple[tuple[str, int], ...]  # the site axes that run over components
+class Units:
+    """A group of exchangeable units, and what else the data cannot tell about them."""
+
+    count: int
+    axes: tuple[Axis, ...]  # that run over them
+    signed: tuple[Axis, ...] = ()  # along which one unit can change its sign
+    turns: bool = False  # any rotation of those leaves the density as it is
+    traded: tuple[Axis, ...] = ()  # one can grow as the other shrinks, but for the prior
+    is_mixture: bool = False
 
     @property
     def copies(self) -> int:
-        return math.factorial(self.num_components)
+        return math.factorial(self.count) * (2**self.count if self.signed else 1)
 
     @property
     def sites(self) -> list[str]:
         return list(dict.fromkeys(name for name, _ in self.axes))
 
-    def relabel(self, values: dict[str, np.ndarray], orders: np.ndarray) -> dict[str, np.ndarray]:
-        """Put component `orders[i, k]` of draw i in place k."""
+    def relabelled(self, values: dict, orders: np.ndarray, negated: np.ndarray) -> dict:
         values = dict(values)
         for name, axis in self.axes:
             value = values[name]
             shape = [len(orders)] + [1] * (value.ndim - 1)
-            if axis == _FLIP:
+            if axis == COMPLEMENT:
                 values[name] = np.where(orders[:, 0].reshape(shape) == 0, value, 1 - value)
-            else:
-                shape[axis + 1] = self.num_components
+            elif axis is not None:
+                shape[axis + 1] = self.count
                 values[name] = np.take_along_axis(value, orders.reshape(shape), axis + 1)
+        return _scaled(values, self.signed, 1 - 2 * negated)
+
+    def turned(self, values: dict, rotations: np.ndarray) -> dict:
+        """By one (unit, unit) matrix for each draw."""
+        values = dict(values)
+        for name, axis in self.signed:
+            values[name] = value = values[name].copy()
+            by_unit(value, axis)[...] = np.einsum(
+                "djk,dk...->dj...", rotations, by_unit(value, axis)
+            )
+        return values
+
+    def rescaled(self, values: dict, factors: np.ndarray) -> dict:
+        """By (draw, unit) factors."""
+        return _scaled(_scaled(values, self.traded[:1], factors), self.traded[1:], 1 / factors)
+
+    def balanced(self, values: dict) -> dict:
+        """With the two traded sites in the same proportion in every draw."""
+        first, second = (np.linalg.norm(_flat(values[n], axis), axis=2) for n, axis in self.traded)
+        ratio = np.sqrt(second / first)
+        return self.rescaled(values, ratio / np.median(ratio, axis=0))
+
+    def is_mostly_traded(self, values: dict) -> bool:
+        """Whether most of a site's spread lies along the trade."""
+        held = self.balanced(values) if self.traded else values
+        shares = (held[name].var(axis=0) / values[name].var(axis=0) for name, _ in self.traded)
+        return any(np.median(share) < _MOSTLY for share in shares)
+
+    def features(self, values: dict) -> tuple[np.ndarray, np.ndarray]:
+        """What tells units apart, as (draw, unit, feature); and −1 where that has a sign."""
+        features, signs = [], []
+        for name in self.sites:
+            value = values[name]
+            first, *others = (axis for site, axis in self.axes if site == name)
+            if first == COMPLEMENT:
+                value, first = np.stack([value, 1 - value], axis=1), 0
+            elif others:  # a transition matrix
+                axes: Any = first, others[0]
+                value, first = np.diagonal(value, 0, *np.add(axes, 1)), value.ndim - 3
+            features.append(_flat(value, first))
+            signs += [-1 if (name, first) in self.signed else 1] * features[-1].shape[2]
+        return np.concatenate(features, axis=2), np.array(signs)
+
+    def nearest(self, values: dict, means: np.ndarray, sds: np.ndarray) -> np.ndarray:
+        """The relabelling of each draw that brings it closest to these features."""
+        features, signs = self.features(values)
+        with np.errstate(all="ignore"):
+            costs = [
+                [
+                    np.sum(((features - sign * m) / s) ** 2, axis=2)
+                    for m, s in zip(means, sds, strict=True)
+                ]
+                for sign in ((1, signs) if self.signed else (1,))
+            ]
+        both = np.nan_to_num(np.swapaxes(costs, 1, 2), nan=1e300, posinf=1e300)
+        cost = both.min(axis=0)
+        orders = cost.argmin(axis=2)
+        contested = (np.sort(orders, axis=1) != np.arange(self.count)).any(axis=1)
+        for index in np.flatnonzero(contested):
+            orders[index] = linear_sum_assignment(cost[index])[1]
+        is_negated = np.take_along_axis(both.argmin(axis=0), orders[..., None], 2)[..., 0]
+        return np.where(is_negated, ~orders, orders)
+
+    def overlap(self, values: dict, means: np.ndarray, sds: np.ndarray) -> bool:
+        """Whether a unit ranges over another's place or its own mirror's, as an empty one does."""
+        distance2 = np.sum(((means[:, None] - means) / sds) ** 2, axis=2)
+        np.fill_diagonal(distance2, np.inf)
+        if self.signed:
+            mirrored = self.features(values)[1] * means
+            distance2 = np.fmin(distance2, np.sum(((mirrored[:, None] - means) / sds) ** 2, axis=2))
+        return bool(distance2.min() < _APART**2)
+
+
+def _scaled(values: dict, axes: tuple[Axis, ...], factors: np.ndarray) -> dict:
+    values = dict(values)
+    for name, axis in axes:
+        values[name] = values[name].copy()
+        units = by_unit(values[name], axis)
+        units *= factors.reshape(factors.shape + (1,) * (units.ndim - 2))
+    return values
+
+
+def unsigned(orders: np.ndarray) -> np.ndarray:
+    return np.where(orders < 0, ~orders, orders)
+
+
+def inverse(order: np.ndarray) -> np.ndarray:
+    back = np.argsort(unsigned(order))
+    return np.where(order[back] < 0, ~back, back)
+
+
+@dataclass(frozen=True)
+class Symmetry:
+    density: Density
+    groups: tuple[Units, ...]
+
+    @property
+    def copies(self) -> int:
+        return math.prod(group.copies for group in self.groups)
+
+    @property
+    def sites(self) -> list[str]:
+        return list(dict.fromkeys(name for group in self.groups for name in group.sites))
+
+    @property
+    def identity(self) -> np.ndarray:
+        return np.arange(sum(group.count for group in self.groups))
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether draws can be given one labelling: not in a continuum, nor in linked layers."""
+        is_linked = len(self.sites) < sum(len(group.sites) for group in self.groups)
+        return not (is_linked or any(group.turns for group in self.groups))
+
+    @property
+    def is_mixture(self) -> bool:
+        return all(group.is_mixture for group in self.groups)
+
+    def _columns(self) -> Iterator[tuple[Units, int]]:
+        starts = np.cumsum([0, *(group.count for group in self.groups)])
+        return zip(self.groups, starts.tolist(), strict=False)
+
+    def relabel(self, values: dict[str, np.ndarray], orders: np.ndarray) -> dict[str, np.ndarray]:
+        for group, start in self._columns():
+            own = orders[:, start : start + group.count]
+            values = group.relabelled(values, unsigned(own) - start, own < 0)
         return values
 
     def apply(self, z: np.ndarray, orders: np.ndarray) -> np.ndarray:
-        moved = (orders != np.arange(self.num_components)).any(axis=1)
-        z = z.copy()
+        moved, z = (orders != self.identity).any(axis=1), z.copy()
         if moved.any():
             relabelled = self.relabel(self.density.constrain(z[moved]), orders[moved])
             z[moved] = self.density.unconstrain(relabelled)
         return z
 
-    def _features(self, z: np.ndarray) -> np.ndarray:
-        """What tells components apart, as (draw, component, feature)."""
-        values, features = self.density.constrain(z), []
-        for name in self.sites:
-            value = values[name]
-            first, *others = (axis + 1 for site, axis in self.axes if site == name)
-            if first == _FLIP + 1:
-                value = np.stack([value, 1 - value], axis=1)
-            elif others:  # a transition matrix
-                value = np.moveaxis(np.diagonal(value, 0, first, others[0]), -1, 1)
-            else:
-                value = np.moveaxis(value, first, 1)
-            features.append(value.reshape(len(z), self.num_components, -1))
-        return np.concatenate(features, axis=2)
-
     def pivot(self, z: np.ndarray) -> Pivot:
         """The labelling that the draws `z` share."""
-        features = self._features(z)
-        return features.mean(axis=0), np.maximum(features.std(axis=0), 1e-100)
+        values = self.density.constrain(z)
+        features = (group.features(values)[0] for group in self.groups)
+        return tuple((each.mean(axis=0), each.std(axis=0).clip(1e-100)) for each in features)
 
     def orders(self, z: np.ndarray, pivot: Pivot) -> np.ndarray:
         """The relabelling of each draw that brings it closest to `pivot`."""
-        features = self._features(z)
-        with np.errstate(all="ignore"):
-            costs = [np.sum(((features - m) / s) ** 2, axis=2) for m, s in zip(*pivot, strict=True)]
-        cost = np.nan_to_num(np.stack(costs, axis=1), nan=1e300, posinf=1e300)
-        orders = cost.argmin(axis=2)
-        contested = (np.sort(orders, axis=1) != np.arange(self.num_components)).any(axis=1)
-        for index in np.flatnonzero(contested):
-            orders[index] = linear_sum_assignment(cost[index])[1]
-        return orders
+        values, found = self.density.constrain(z), []
+        for (group, start), own in zip(self._columns(), pivot, strict=True):
+            orders = group.nearest(values, *own)
+            found.append(orders + np.where(orders < 0, -start, start))
+        return np.hstack(found)
 
     def align(self, z: np.ndarray, pivot: Pivot) -> np.ndarray:
         return self.apply(z, self.orders(z, pivot))
 
-    def holds_at(self, z: np.ndarray, log_p: np.ndarray) -> bool:
-        """A swap and a cycle generate every relabelling, so checking the two checks all."""
-        identity = np.arange(self.num_components)
-        for order in (np.r_[1, 0, identity[2:]], np.roll(identity, 1)):
-            relabelled = self.density.log_density(self.apply(z, np.tile(order, (len(z), 1))))
-            if not np.allclose(relabelled, log_p, rtol=1e-7, atol=1e-5):
-                return False
-        return True
+    def overlaps(self, pivot: Pivot) -> bool:
+        values = {name: value[None] for name, value in self.density.example_values.items()}
+        return any(g.overlap(values, *own) for g, own in zip(self.groups, pivot, strict=True))
 
+    def is_mostly_traded(self, values: dict[str, np.ndarray]) -> bool:
+        return any(group.is_mostly_traded(values) for group in self.groups)
 
-def components_overlap(pivot: Pivot) -> bool:
-    """Whether some component ranges over another's place, as an empty one does."""
-    means, sds = pivot
-    distance2 = np.sum(((means[:, None] - means) / sds) ** 2, axis=2)
-    np.fill_diagonal(distance2, np.inf)
-    return bool(distance2.min() < 4**2)
+    def scrambled(self, values: dict[str, np.ndarray], *, trades: bool = True) -> dict:
+        """Moved in every way that the data cannot see, so that what stays is identified."""
+        rng, count = np.random.default_rng(0), len(next(iter(values.values())))
+        for group in self.groups:
+            shape = count, group.count
+            steps = np.arange(group.count) + np.arange(1, count + 1)[:, None]
+            orders = np.vstack([steps[: count // 2], rng.permuted(steps[count // 2 :], axis=1)])
+            negated = np.vstack([np.ones((1, group.count), int), rng.integers(2, size=shape)[1:]])
+            values = group.relabelled(values, orders % group.count, negated)
+            if group.turns:
+                values = group.turned(values, np.linalg.qr(rng.normal(size=(*shape, shape[1])))[0])
+            values = group.rescaled(values, rng.uniform(1.1, 1.5, shape)) if trades else values
+        return values
 
-
-def find_symmetry(density: Density, z: np.ndarray, heights: np.ndarray) -> Symmetry | None:
-    """The widest relabelling along a mixture's component axis that holds at the highest of `z`."""
-    z = z[np.argsort(-heights)[:16:4]]
-    for count in sorted(component_counts(density.model.jaxpr), reverse=True):
-        latents = density.model.latents.items()
-        axes = [(n, i) for n, site in latents for i, size in enumerate(site.shape) if size == count]
-        flips = [(n, _FLIP) for n, site in latents if site.is_probability and 2 not in site.shape]
-        pool = axes + flips * (count == 2)
-        subsets = (s for n in range(len(pool), 0, -1) for s in itertools.combinations(pool, n))
-        log_p = density.log_density(z) if axes else None
-        for subset in itertools.islice(subsets, _MAX_SUBSETS):
-            symmetry = Symmetry(density, count, subset)
-            if log_p is not None and set(subset) & set(axes) and symmetry.holds_at(z, log_p):
-                return symmetry
-    return None
+    def copies_of(self, z: np.ndarray, count: int) -> np.ndarray:
+        """So many draws that are as likely as these, in all sorts of labellings."""
+        values = self.density.constrain(z[np.arange(count) * len(z) // count])
+        return self.density.unconstrain(self.scrambled(values, trades=False))

@@ -22,7 +22,7 @@ from ..model.density import Density
 from ..model.flat import FlatModel
 from ..model.programs import Program
 
-_MAX_DEPTH = 10  # NumPyro's default
+MAX_DEPTH = 10  # NumPyro's default
 
 
 class Segment(NamedTuple):
@@ -48,14 +48,14 @@ def feasible_draw(density: Density, rng: np.random.Generator, frame: Gaussian) -
     return frame.loc
 
 
-def _quarter_turn_depth(dim: int) -> int:
+def quarter_turn_depth(dim: int) -> int:
     """The tree depth at which a draw from a whitened Gaussian has forgotten the last.
 
     Going on to the U-turn takes twice the gradients, and lands near the mirror image, which
     tells nothing new about a variance.
     """
     typical_step = 1.15 * dim**-0.25
-    return max(int(np.ceil(-np.log2(typical_step))) + 1, 2)
+    return int(np.clip(np.ceil(-np.log2(typical_step)) + 1, 2, MAX_DEPTH))
 
 
 def _transitions(
@@ -92,7 +92,7 @@ def _transitions(
             jnp.ones(model.dim),
             jnp.exp(step_size.log_size),
             tree_key,
-            max_tree_depth=(depth, _MAX_DEPTH),
+            max_tree_depth=(depth, MAX_DEPTH),
         )
         adapted = step_size.adapted(target_accept - tree.sum_accept_probs / tree.num_proposals)
         step_size = jax.tree.map(
@@ -147,19 +147,22 @@ class Kernel:
         *,
         chain: int = 0,
         target_accept: float = 0.0,
-        short: bool = False,
+        depth: int = MAX_DEPTH,
         on_draws: Callable[[int], Any] = lambda count: None,
     ) -> Segment:
-        """`count` draws from `z` on. A `target_accept` makes them warm-up; `short` cuts paths."""
+        """`count` draws from `z` on. A `target_accept` makes them warm-up; `depth` cuts paths."""
         draws, log_p, divergences, gradients = [], [], 0, 0
         program, argument = self._programs[chain % len(self._programs)], coordinates.as_argument()
-        depth = np.int32(min(_quarter_turn_depth(z.size), _MAX_DEPTH) if short else _MAX_DEPTH)
         white = coordinates.whiten(z)
         while count > 0 and not self._interrupted.is_set():
             z, log_jacobian, pull_back = coordinates.image(white)
             value, gradient = self._at(z)
             start = white, np.float64(-value - log_jacobian), -pull_back(gradient)
-            options = np.float64(target_accept), depth, np.int32(min(count, self._capacity))
+            options = (
+                np.float64(target_accept),
+                np.int32(depth),
+                np.int32(min(count, self._capacity)),
+            )
             packed, (done, diverged, spent), state = program(
                 start, argument, step_size, *options, random_keys(rng)
             )

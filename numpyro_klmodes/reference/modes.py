@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..compat.step_size import StepSize
-from ..effort import MAX_CANDIDATES, SEARCH_ROUNDS
+from ..effort import MANY_MODES, MAX_CANDIDATES, SEARCH_ROUNDS
 from ..gaussian import Gaussian
 from ..gaussian.moments import refit
 from ..model.job import Job
@@ -15,12 +15,16 @@ from ..model.symmetry import Symmetry
 from ..transport.choose import blank_transport, first_transport
 from ..transport.scouting import Scouted
 from ..transport.stages import Stages
+from .agreement import classes_of
 from .kernel import Kernel, feasible_draw, first_step_size, kernel_for
 from .partition import Partition, Shape
 from .problems import IMPROPER, SEARCH_UNFINISHED, Problem
-from .search import Candidate, Search
+from .search import NEGLIGIBLE, Candidate, Search
 
 _FREE_FLOW = 0.1  # exits per draw; NUTS crosses a valley of about 1.5 nats this often
+_ALIKE_MODES = 4  # for each answer, from which a list is mostly repeats
+_HINTS = 4  # that are followed where modes are not listed
+_WIDER = 2.0  # nats that a basin may gain in each dimension
 _LAPS, _LAP_DRAWS = 8, 20  # of a pilot, enough to see a flow of one in ten
 
 
@@ -31,6 +35,7 @@ class Modes:
     scouted: tuple[Scouted | None, ...]
     num_starts: int
     problems: tuple[Problem, ...]
+    unlisted: np.ndarray | None = None  # points in many basins, if the partition is only a start
 
     @property
     def is_improper(self) -> bool:
@@ -38,33 +43,66 @@ class Modes:
 
 
 def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) -> Modes:
-    """Search until rounds stop bringing new modes."""
+    """Search until rounds stop bringing new modes, or until a list turns out to be of no use."""
     with job.progress("Searching for modes", "rounds") as bar:
         search = Search(job, may_scout=use_nuts)
         flows = Flows(job, search.symmetry)
-        groups: list[list[Candidate]] = []
-        last_news, finished = 0, False
-        for round_ in range(1, SEARCH_ROUNDS + 1):
+        groups, last_news, finished = [[search.best]], 0, False
+        is_unlisted = _has_no_labels(search)
+        for round_ in range(1, 0 if is_unlisted else SEARCH_ROUNDS + 1):
+            seen = {candidate for group in groups for candidate in group if round_ > 1}
             search.next_round(hints if round_ == 1 else ())
-            seen = {candidate for group in groups for candidate in group}
             candidates = [c for c in search.candidates if search.matters(c)]
             groups = flows.groups(candidates) if use_nuts else [[c] for c in candidates]
             if len(groups) > 1 and any(seen.isdisjoint(group) for group in groups):
                 last_news = round_
+                is_unlisted = use_nuts and _needs_no_list(job, search, flows, groups)
             patience = 2 if len(groups) == 1 else max(4, last_news // 2)
             finished = round_ - last_news >= patience or bool(search.runaway_sites)
             bar.set_postfix(modes=len(groups), refresh=False)
             bar.update()
-            if finished or len(search.candidates) > MAX_CANDIDATES:
+            if finished or is_unlisted or len(search.candidates) > MAX_CANDIDATES:
                 break
+        if search.runaway_sites:
+            problems, unlisted = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))], None
+        else:
+            problems = [] if finished else [SEARCH_UNFINISHED]
+            is_unlisted |= not finished and job.asked.restricted
+            unlisted = _points_in_basins(search, hints) if is_unlisted and use_nuts else None
     shapes, starts = zip(*map(flows.merged, groups), strict=True)
     scouted = tuple(next(filter(None, (c.scouted for c in group)), None) for group in groups)
-    problems = [] if finished else [SEARCH_UNFINISHED]
-    if search.runaway_sites:
-        problems = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))]
-    return Modes(
-        Partition(shapes, search.symmetry), starts, scouted, search.num_starts, tuple(problems)
-    )
+    partition = Partition(shapes, search.symmetry)
+    return Modes(partition, starts, scouted, search.num_starts, tuple(problems), unlisted)
+
+
+def _has_no_labels(search: Search) -> bool:
+    """Whether units turn into each other, so that no mode is apart from its copies.
+
+    A mixture's few components can be listed even so, which gives its evidence.
+    """
+    symmetry, pivot = search.symmetry, search.best.pivot
+    if symmetry is None or pivot is None or search.runaway_sites:
+        return False
+    return not symmetry.has_labels or (not symmetry.is_mixture and symmetry.overlaps(pivot))
+
+
+def _needs_no_list(job: Job, search: Search, flows: "Flows", groups: list[list[Candidate]]) -> bool:
+    """Whether the modes are many, and are hidden units' or mostly agree on what is asked."""
+    if len(groups) <= MANY_MODES:
+        return False
+    if search.symmetry and not search.symmetry.is_mixture:
+        return True
+    if not job.asked.restricted:
+        return False
+    rows = [job.asked.at(flows.pilot_of(group[0]), job.rng) for group in groups]
+    return classes_of(rows).max() < len(groups) / _ALIKE_MODES
+
+
+def _points_in_basins(search: Search, hints: Sequence[np.ndarray]) -> np.ndarray:
+    """Without those that are too low to hold mass, however wide they are."""
+    z, heights = search.summits([*hints[:: max(len(hints) // _HINTS, 1)]])
+    known = [c.gaussian.loc for c in search.candidates if search.matters(c)]
+    return np.vstack([*known, z[heights > heights.max() - NEGLIGIBLE - _WIDER * z.shape[1]]])
 
 
 class Flows:
@@ -86,6 +124,9 @@ class Flows:
         step = StepSize.of(min(np.exp(step.log_average), 1.0))
         starts = [feasible_draw(self._density, rng, frame) for _ in range(_LAPS)]
         return np.array([nuts.run(rng, stages, z, step, _LAP_DRAWS).z for z in starts])
+
+    def pilot_of(self, candidate: Candidate) -> np.ndarray:
+        return np.vstack([*self._pilots[candidate]])
 
     def groups(self, candidates: list[Candidate]) -> list[list[Candidate]]:
         if len(candidates) == 1:

@@ -67,7 +67,7 @@ class Partition:
 
     def assign(self, z: np.ndarray) -> Assignment:
         symmetry = self.symmetry
-        orders = np.tile(np.arange(symmetry.num_components if symmetry else 0), (len(z), 1))
+        orders = np.tile(symmetry.identity if symmetry else np.arange(0), (len(z), 1))
         if len(self.shapes) == 1 and symmetry is None:
             return Assignment(np.where(np.isfinite(z).all(axis=1), 0, NO_MODE), z, orders)
         result = Assignment(np.full(len(z), NO_MODE), z.copy(), orders)
@@ -90,6 +90,10 @@ class Partition:
 class Masses:
     log_z: np.ndarray  # of one labelling of each mode
     log_z_se: np.ndarray
+    is_absolute: bool = True  # or else only their shares are known
+
+    def of(self, modes: np.ndarray) -> "Masses":
+        return Masses(self.log_z[modes], self.log_z_se[modes], self.is_absolute)
 
     @property
     def shares(self) -> np.ndarray:
@@ -104,6 +108,6 @@ class Masses:
     def total(self) -> tuple[float, float]:
         """Log of the summed mass and its error; NaN if that error is too large to trust."""
         error = float(np.linalg.norm(self.shares * np.minimum(self.log_z_se, 1e3)))
-        if not error < _MAX_USEFUL_ERROR:
+        if not self.is_absolute or not error < _MAX_USEFUL_ERROR:
             return np.nan, np.nan
         return float(special.logsumexp(self.log_z)), error

@@ -1,8 +1,9 @@
 """The posterior as a value, and the interface of the methods that estimate it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..model.density import Density
 from ..model.draws import read_draws
 from ..model.job import Job, one_at_a_time
 from ..model.quantities import Quantities
-from ..model.symmetry import Symmetry, components_overlap
+from ..model.symmetry import Symmetry
 from ..model.walls import breaks_down
 from ..montecarlo import Design, Estimate, spread_effective_size
 from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Partition, Shape
@@ -60,6 +61,10 @@ class ReferenceMethod(ABC):
         """With new noise, so that a guide that was fitted to the old draws cannot exploit it."""
         return posterior
 
+    def for_question(self, job: Job, posterior: "Posterior") -> "Posterior | None":
+        """One that was made earlier, judged on what is asked now; None if that takes a new one."""
+        return posterior
+
     def unknown_rows(self, posterior: "Posterior", quantities: Quantities) -> np.ndarray | bool:
         """Those that the draws do not stand for, though there is no problem."""
         return False
@@ -70,6 +75,14 @@ class Mode(NamedTuple):
     frame: Gaussian  # which whitens it
     z: np.ndarray  # all its draws: a light mode has more than its share of the pooled ones
     switch_rate: float = 0.0  # the share of them that their chain held in another labelling
+
+
+class Unlisted(NamedTuple):
+    """Of a posterior whose basins are pooled as they are, with no labelling in common."""
+
+    symmetry: Symmetry | None
+    assign: Callable[[np.ndarray], np.ndarray] | None  # by the asked rows, if those have modes
+    chains: int  # each from a start of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +104,9 @@ class Posterior:
     landmarks: tuple[np.ndarray, np.ndarray]  # a few draws, then points beyond; log densities
     density_id: str
     budget: Budget
-    symmetry: Symmetry | None = None
+    symmetry: Symmetry | None = None  # whose copies are folded into one labelling
+    unlisted: Unlisted | None = None
+    sound_for: tuple[str, ...] | None = None  # the rows that its ESS is about, if not every latent
     num_starts: int = 0
     problems: tuple[Problem, ...] = ()  # every reason not to rely on the draws
     replaced: Problem | None = None  # why the user's own reference was not used
@@ -132,10 +147,19 @@ class Posterior:
     def labels_switch(self) -> bool:
         """Whether components overlap, stand empty or trade places, so labels mean little."""
         return any(
-            mode.switch_rate > _MAX_SWITCH_RATE or components_overlap(mode.shape.pivot)
+            mode.switch_rate > _MAX_SWITCH_RATE or self.symmetry.overlaps(mode.shape.pivot)
             for mode, share in zip(self.modes, self.masses.shares, strict=True)
-            if mode.shape.pivot and share > _HEAVY_SHARE
+            if self.symmetry and mode.shape.pivot and share > _HEAVY_SHARE
         )
+
+    @cached_property
+    def blurring(self) -> Symmetry | None:
+        """The symmetry that takes the meaning from its sites, if one does."""
+        if self.unlisted:
+            return self.unlisted.symmetry
+        if self.symmetry and (self.labels_switch or self.symmetry.is_mostly_traded(self.values)):
+            return self.symmetry
+        return None
 
     @property
     def log_evidence(self) -> Estimate:
@@ -149,6 +173,8 @@ class Posterior:
         return pd.DataFrame({**columns, "copies": self.copies}).rename_axis("mode")
 
     def assign(self, z: np.ndarray) -> Assignment:
+        if self.unlisted and self.unlisted.assign:
+            return Assignment(self.unlisted.assign(z), z, np.empty((len(z), 0), int))
         return Partition(tuple(mode.shape for mode in self.modes), self.symmetry).assign(z)
 
     @one_at_a_time
@@ -166,9 +192,13 @@ def pool(
     masses: Masses,
     *,
     independent: bool,
+    judged: Callable[[np.ndarray], np.ndarray] | None = None,
     **fields: Any,
 ) -> Posterior:
-    """Thin each mode's draws to its share of as large a sample as they allow, and interleave."""
+    """Thin each mode's draws to its share of as large a sample as they allow, and interleave.
+
+    `judged` gives the (draw, row) values that the ESS is about, if not the latent sites.
+    """
     density, shares = job.density, masses.shares
     available, counted = np.array([len(mode.z) for mode in modes]), shares > NEGLIGIBLE_SHARE
     size = np.min((available + 0.5)[counted] / shares[counted])
@@ -184,7 +214,7 @@ def pool(
         z = np.empty((size, density.dim))
         for label, (mode, count) in enumerate(zip(order, counts, strict=True)):
             z[labels == label] = modes[mode].z[np.arange(count) * available[mode] // max(count, 1)]
-    values, masses = density.constrain(z), Masses(masses.log_z[order], masses.log_z_se[order])
+    values, masses = density.constrain(z), masses.of(order)
     few = z[:: max(size // 16, 1)]
     few = np.concatenate([few, 3 * few - 2 * few.mean(axis=0)])
     return Posterior(
@@ -196,17 +226,19 @@ def pool(
         tuple(modes[index] for index in order),
         masses,
         independent,
-        np.nan if independent else _least_ess(values, labels, masses.shares),
+        np.nan
+        if independent
+        else _least_ess([judged(z)] if judged else values.values(), labels, masses.shares),
         (few, density.log_density(few)),
         density.model.density_id,
         **fields,
     )
 
 
-def _least_ess(values: dict[str, np.ndarray], labels: np.ndarray, shares: np.ndarray) -> float:
+def _least_ess(values: Iterable[np.ndarray], labels: np.ndarray, shares: np.ndarray) -> float:
     """Over all scalars, and within modes, whose separation would hide poor mixing."""
     least = np.inf
-    for value in values.values():
+    for value in values:
         rows = value.reshape(len(value), -1).T
         if not len(rows):
             continue

@@ -1,4 +1,4 @@
-"""Reasons not to rely on a reference. Those here can befall any method; each adds its own."""
+"""Reasons not to rely on a reference. Those here are shared; a method may add its own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,3 +33,8 @@ CUT_OFF = Problem(
 SEARCH_UNFINISHED = Problem(
     "search_unfinished", "the mode search stopped early, while new modes were still appearing"
 )
+LOW_ESS = Problem("low_ess", "NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)")
+DIVERGENCES = Problem(
+    "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
+)
+MAX_DIVERGENCE_RATE = 2e-3  # twice that at which tuning acts, so that luck seldom decides

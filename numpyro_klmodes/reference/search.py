@@ -7,6 +7,7 @@ a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,9 +17,10 @@ from ..gaussian.climb import climb
 from ..gaussian.converge import explore
 from ..gaussian.fit import same_optimum
 from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
+from ..model.identified import unseen_by
 from ..model.job import Job
 from ..model.starts import Starts
-from ..model.symmetry import find_symmetry
+from ..model.symmetry_search import find_symmetry
 from ..transport.scouting import Scouted, scout
 from .improper import runaway_sites
 from .partition import Shape
@@ -55,6 +57,8 @@ class Search:
         self.runaway_sites: list[str] = []
         z, log_p = self._starts.usable(effort.STARTS(density))
         self.symmetry = find_symmetry(density, z, log_p) if job.fold_relabellings else None
+        if self.symmetry and job.question:
+            self.symmetry = unseen_by(job.question, self.symmetry, z[np.argsort(-log_p)[:4]])
         self._first(z[log_p.argmax()])
         if may_scout:
             self._scout()
@@ -95,6 +99,16 @@ class Search:
         for start in self._surprises(count):
             self._follow(start)
 
+    def summits(self, hints: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of climbs from the hints and then from blind starts, and their heights."""
+        cost = _SMOOTHING_COST if self._smooth else 1
+        blind = self._starts.usable(effort.BASIN_CLIMBS(self._density, cost))[0]
+        frame = self.best.gaussian.mean_field()  # as correlations differ from basin to basin
+        up = partial(self._climb, smooth=self._smooth, evaluations=effort.BASIN_CLIMB_EVALUATIONS)
+        ends = [up(frame.at(start))[:2] for start in (*hints, *blind)]
+        self.num_starts += len(blind)
+        return np.array([z for z, _ in ends]), np.array([height for _, height in ends])
+
     def _surprises(self, count: int) -> np.ndarray:
         """Screen many points for ones that are denser than the known modes can explain.
 
@@ -117,7 +131,9 @@ class Search:
         winners = [i[log_p[i].argmax()] for i in np.array_split(np.arange(len(z)), count)]
         return z[[i for i in winners if log_p[i] > -np.inf]]
 
-    def _climb(self, frame: Gaussian, *, smooth: bool) -> tuple[np.ndarray, float, float]:
+    def _climb(
+        self, frame: Gaussian, *, smooth: bool, evaluations: int = effort.CLIMB_EVALUATIONS
+    ) -> tuple[np.ndarray, float, float]:
         """Climb from `frame.loc`. Smoothing by the frame's own noise closes any funnel's neck."""
         jitter = frame.stretch(self._few_draws)
 
@@ -131,7 +147,7 @@ class Search:
         summit = climb(
             objective,
             np.zeros(frame.dim),
-            max_evaluations=effort.CLIMB_EVALUATIONS,
+            max_evaluations=evaluations,
             flat=_FLAT / 10,
             stop=lambda white, value: self._at_landmark(frame.colour(white), value),
         )

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..model.density import Density
 from ..model.flat import FlatModel
+from ..model.identified import focus, unseen_by
 from ..model.job import Job
 from ..model.periodic import density_of
 from ..results.reference import Reference
@@ -38,8 +39,10 @@ class Stored(ReferenceMethod):
         covers = self._is_current and (
             stored.solved is None or np.isin(wanted, stored.solved).all()
         )
-        if covers and not any(_shows_new_mode(stored, z) for z in request.guide_draws):
-            return stored
+        is_known = covers and not any(_shows_new_mode(job, stored, z) for z in request.guide_draws)
+        is_known = is_known and _folds_only_copies(job, stored)
+        if is_known and (found := stored.method.for_question(job, stored)):
+            return found
         new = stored.method.estimate(
             job, request.with_hints(stored.z)._replace(budget=stored.budget)
         )
@@ -65,11 +68,23 @@ def _has_same_density(stored: Posterior, density: Density) -> bool:
     return bool(far.all()) and stored.density_id == density.model.density_id
 
 
-def _shows_new_mode(stored: Posterior, z: np.ndarray) -> bool:
+def _folds_only_copies(job: Job, stored: Posterior) -> bool:
+    symmetry = stored.unlisted.symmetry if stored.unlisted else stored.symmetry
+    found = symmetry and unseen_by(job.asked, symmetry, stored.landmarks[0][:4])
+    return symmetry is None or (found is not None and found.groups == symmetry.groups)
+
+
+def _shows_new_mode(job: Job, stored: Posterior, z: np.ndarray) -> bool:
     """Whether guide draws are as dense as the reference's, yet where it has none."""
     labels, z, _ = stored.assign(z)
     typical = np.median(np.split(stored.landmarks[1], 2)[0])
     dense = stored.density.log_density(z) > typical - _LOW
+    if stored.unlisted:  # where only the asked rows tell one basin from another
+        asked, excused = focus(job.asked, stored.blurring, stored.z)
+        known = asked.at(stored.z[:: max(len(stored.z) // 2000, 1)])
+        low, high, rows = known.min(axis=0), known.max(axis=0), asked.at(z)[dense]
+        is_beyond = (np.abs(2 * rows - low - high) > 1.5 * (high - low)) & (high > low)
+        return bool(np.sum((is_beyond & ~np.asarray(excused)).any(axis=1)) > 3)
     for mode in np.unique(labels[dense]):
         shape = stored.modes[mode].shape.gaussian
         reach = shape.distance2(stored.z[stored.labels == mode][:2000]).max(initial=4.0 * shape.dim)

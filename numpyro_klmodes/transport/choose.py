@@ -9,7 +9,7 @@ from ..effort import DENSE_LIMIT
 from ..gaussian import Gaussian, independent
 from ..gaussian.curvature import low_rank_curvature
 from ..gaussian.matching import matched
-from ..gaussian.moments import refit
+from ..gaussian.moments import refit, tamed
 from ..model.density import Density
 from ..montecarlo import effective_size
 from .bounds import SoftEdges, SoftFloors
@@ -38,6 +38,20 @@ def first_transport(density: Density, rng: np.random.Generator, gaussian: Gaussi
         return Transport(gaussian)
     z = gaussian.sample(rng, effort.FIRST_DRAWS + 2 * min(density.dim, DENSE_LIMIT))
     return _centred(hierarchy, rng, z) or blank_transport(density)
+
+
+def local_transport(density: Density, z: np.ndarray) -> Transport | None:
+    """With the stages of `first_transport`, for a posterior whose tight directions turn.
+
+    Its scales come from the gradients alone, which a chain shows long before it has mixed.
+    """
+    cloud, hierarchy, outer = Cloud.of(density, z), hierarchy_of(density), Stages()
+    if hierarchy.sites and len(cloud.z) > 1:
+        outer = Stages((Centring.fitted(hierarchy, *cloud),))
+        cloud = cloud.inside(outer).finite()
+    if len(cloud.z) < 2 or not (steepness := tamed(cloud.gradients).std(axis=0)).all():
+        return None
+    return Transport(independent(cloud.z.mean(axis=0), 1 / steepness), outer)
 
 
 def refitted(

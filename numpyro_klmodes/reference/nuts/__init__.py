@@ -19,27 +19,24 @@ from ...effort import (
 )
 from ...model.density import Density
 from ...model.job import Job
+from ...model.quantities import Quantities
 from ...transport.choose import blank_transport
 from ..kernel import kernel_for
-from ..modes import find_modes
+from ..modes import Modes, find_modes
 from ..partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Masses
 from ..posterior import Posterior, ReferenceMethod, Request, pool
-from ..problems import Problem
-from .chains import Chains
+from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
+from .basins import Basins, BasinState
+from .chains import Chains, ChainState
 from .masses import unweighed, weigh
 from .tuning import improve, pace, tune, unvisited
 
-LOW_ESS = Problem("low_ess", "NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)")
-DIVERGENCES = Problem(
-    "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
-)
 UNVISITED = Problem(
     "unvisited_tail", "NUTS seldom reached a tail of {site} that holds {share:.1%} of the mass"
 )
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
 
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
-_MAX_DIVERGENCE_RATE = 2e-3  # twice that at which tuning acts, so that luck seldom decides
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
 _TIMINGS = 20  # of a gradient, since compilation in the background slows most of them
@@ -64,27 +61,55 @@ class Nuts(ReferenceMethod):
         density.start_compiling("prior", "density", "constrain")
 
     def estimate(self, job: Job, request: Request) -> Posterior:
-        return tune_and_sample(*start(job, request))
+        return from_scratch(job, *searched(job, request))
 
     def sample_on(self, job: Job, posterior: Posterior) -> Posterior | None:
         if posterior.state.is_spent:
             return None
         budget = replace(posterior.budget, ess=_GROWTH * posterior.ess)
-        finer = sample(Chains(job, posterior.state), budget, _GROWTH * len(posterior.z))
+        finer = _resumed(job, posterior.state, budget, _GROWTH * len(posterior.z))
         return replace(finer, budget=posterior.budget, replaced=posterior.replaced)
 
     def redraw(self, job: Job, posterior: Posterior) -> Posterior:
-        chains = Chains(job, replace(posterior.state, records=(), gradients=0))
-        for mode in range(len(chains.tunings)):
-            chains.sample(mode, 100)
-        return sample(chains, posterior.budget, DRAWS_PER_ESS * posterior.budget.ess)
+        budget = replace(posterior.budget, ess=max(posterior.budget.ess, RELIABLE_ESS))
+        return _resumed(job, posterior.state.without_draws, budget, DRAWS_PER_ESS * budget.ess)
+
+    def for_question(self, job: Job, posterior: Posterior) -> Posterior | None:
+        is_whole = posterior.sound_for is None and not (posterior.problems and job.asked.restricted)
+        if is_whole or posterior.fatal:
+            return posterior
+        if (unlisted := posterior.unlisted) and (
+            unlisted.assign or posterior.problems or not (unlisted.symmetry or job.asked.restricted)
+        ):
+            return None
+        budget = replace(posterior.budget, ess=min(posterior.budget.ess, RELIABLE_ESS))
+        found = _resumed(job, posterior.state, budget, 0)
+        return replace(found, budget=posterior.budget, replaced=posterior.replaced)
+
+    def unknown_rows(self, posterior: Posterior, quantities: Quantities) -> np.ndarray | bool:
+        return posterior.state.open_rows if posterior.unlisted else False
 
 
-def start(job: Job, request: Request) -> tuple[Chains, Budget]:
-    """Chains that stand ready in every mode."""
+def searched(job: Job, request: Request) -> tuple[Modes, Budget]:
     budget = request.budget.on(job.density)
     _warn_if_long(job.density, budget)
-    return Chains.start(job, find_modes(job, request.hints)), budget
+    return find_modes(job, request.hints), budget
+
+
+def from_scratch(job: Job, found: Modes, budget: Budget) -> Posterior:
+    if found.unlisted is None:
+        return tune_and_sample(Chains.start(job, found), budget)
+    budget = budget.at_a_cost_of(np.inf)
+    return Basins.start(job, Nuts(), found, found.unlisted).sample(budget, budget.ess)
+
+
+def _resumed(job: Job, state: ChainState | BasinState, budget: Budget, wanted: float) -> Posterior:
+    if isinstance(state, BasinState):
+        return Basins(job, Nuts(), state).sample(budget, wanted)
+    chains = Chains(job, state)
+    for mode in range(len(chains.tunings)) if not state.records else ():
+        chains.sample(mode, 100)
+    return sample(chains, budget, wanted)
 
 
 def _warn_if_long(density: Density, budget: Budget) -> None:
@@ -153,12 +178,15 @@ def _ess_worth_tuning_for(share: float, budget: Budget) -> float:
 
 
 def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
+    asked, rng = chains.job.asked, chains.job.rng
     return pool(
         chains.job,
         Nuts(),
         [chains.mode(mode) for mode in range(len(chains.tunings))],
         masses,
         independent=False,
+        judged=(lambda z: asked.at(z, rng)) if asked.restricted else None,
+        sound_for=tuple(asked.names) if asked.restricted else None,
         budget=budget,
         symmetry=chains.partition.symmetry,
         num_starts=chains.found.num_starts,
@@ -170,7 +198,7 @@ def _problems(chains: Chains, posterior: Posterior, masses: Masses) -> Iterator[
         yield LOW_ESS(ess=posterior.ess, needed=needed)
     counted = np.flatnonzero(masses.shares > NEGLIGIBLE_SHARE).tolist()
     rate = sum(masses.shares[mode] * chains.divergence_rate(mode) for mode in counted)
-    if rate > _MAX_DIVERGENCE_RATE:
+    if rate > MAX_DIVERGENCE_RATE:
         yield DIVERGENCES(period=1 / rate)
     yield from _unvisited(chains, masses)
     if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:

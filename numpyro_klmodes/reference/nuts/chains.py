@@ -16,7 +16,14 @@ from ...transport.choose import first_transport
 from ...transport.profiles import Profile
 from ...transport.scouting import Scouted
 from ...transport.stages import Transport
-from ..kernel import Segment, feasible_draw, first_step_size, kernel_for
+from ..kernel import (
+    MAX_DEPTH,
+    Segment,
+    feasible_draw,
+    first_step_size,
+    kernel_for,
+    quarter_turn_depth,
+)
 from ..modes import Modes
 from ..partition import Partition, Shape, degrees_of_freedom
 from ..posterior import Mode
@@ -66,6 +73,10 @@ class ChainState:
     records: tuple[Record, ...] = ()
     gradients: int = 0
     is_spent: bool = False  # the budget
+
+    @property
+    def without_draws(self) -> Self:
+        return replace(self, records=(), gradients=0)
 
 
 class Chains:
@@ -173,7 +184,8 @@ class Chains:
         for done in range(0, count, lap):
             tuning = self.tunings[mode]
             steps: list = [tuning.step_size] * NUM_CHAINS
-            segments = self._run(mode, steps, min(lap, count - done), short=tuning.short)
+            depth = quarter_turn_depth(tuning.frame.dim) if tuning.short else MAX_DEPTH
+            segments = self._run(mode, steps, min(lap, count - done), depth=depth)
             for chain, segment in enumerate(segments):
                 self.record(mode, chain, *segment[:4])
 

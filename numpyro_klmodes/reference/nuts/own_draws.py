@@ -4,26 +4,39 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from arviz_stats.base import array_stats
 
-from ...effort import NUM_CHAINS, RELIABLE_ESS
+from ...effort import BASIN_CHAINS, NUM_CHAINS, OWN_RUN_ESS
+from ...gaussian import Gaussian
 from ...model.density import Density
 from ...model.draws import read_draws
 from ...model.job import Job
 from ...montecarlo import effective_size, spread_effective_size
+from ...transport.choose import blank_transport
+from ..agreement import disagree, gaps
+from ..modes import Modes
 from ..posterior import Posterior, Request
-from ..problems import Problem
-from . import Nuts, sample, start, tune_and_sample
+from ..problems import MAX_DIVERGENCE_RATE, Problem
+from . import Nuts, from_scratch, sample, searched
+from .answers import is_negligible
+from .basins import FIRST_LOOK, Basins
 from .chains import Chains
 from .tuning import probe, unvisited
+from .walks import Walk, extended
 
-DIVERGED = Problem("divergences", "it has divergent transitions")
+DIVERGED = Problem("divergences", "1 in {period:,.0f} of its transitions diverged")
 OUTSIDE_SUPPORT = Problem("outside_support", "some of its draws lie outside the model's support")
 SEVERAL_MODES = Problem(
     "several_modes",
     "it visits {visited} of {count} modes, and chains weight modes by where they start, "
     "not by mass",
 )
-POOR_MIXING = Problem("low_ess", "it is too short, or its chains disagree or mix poorly")
+MISSED_BASIN = Problem("missed_basin", "a chain from another start disagrees with it on {row}")
+POOR_MIXING = Problem(
+    "low_ess",
+    "it is too short, or its chains disagree or mix poorly (ESS {ess:,.0f} and r̂ {rhat:.2f} on "
+    "{row})",
+)
 UNVISITED = Problem(
     "unvisited_tail", "it seldom reached a tail of {site} that holds {share:.1%} of the mass"
 )
@@ -33,55 +46,115 @@ OTHER_DENSITY = Problem(
 
 _MIN_ESS = 200  # for the test below to have any power
 _MAX_SCORE_Z = 5.0  # standard errors, as there are two tests for each coordinate
-_HARMLESS_SHIFT = 0.2  # sds, in the worst direction
+_HARMLESS_SHIFT, _HARMLESS_STRETCH = 0.2, 0.05  # sds, in the worst direction; of all variances
+_PROBES = (
+    (FIRST_LOOK, 6),
+    (FIRST_LOOK, 8),
+    (4 * FIRST_LOOK, 8),
+)  # draws and depth, while they differ
 
 
 class OwnDraws(Nuts):
     def __init__(self, given: Any, density: Density) -> None:
         draws = read_draws(given, "reference")
         self._values = draws.matching(density.model.shapes, "reference")
-        self._diverged, self.coords, self.dims = draws.diverged, draws.coords, draws.dims
+        self._divergence_rate, self.coords, self.dims = (
+            draws.divergence_rate,
+            draws.coords,
+            draws.dims,
+        )
 
     def estimate(self, job: Job, request: Request) -> Posterior:
         z = job.density.unconstrain(self._values)
-        chains, budget = start(job, request.with_hints(z, 16))
-        if chains.found.is_improper:
-            return tune_and_sample(chains, budget)
-        if refusal := DIVERGED if self._diverged else _adopt(chains, z):
-            return replace(tune_and_sample(chains, budget), replaced=refusal)
-        return sample(chains, replace(budget, ess=min(budget.ess, RELIABLE_ESS)), 0)
+        found, budget = searched(job, request.with_hints(z, 16))
+        if found.is_improper:
+            return from_scratch(job, found, budget)
+        own = replace(budget, ess=min(budget.ess, OWN_RUN_ESS))
+        z, modes = z[: len(z) // NUM_CHAINS * NUM_CHAINS], len(found.partition.shapes)
+        if self._divergence_rate > MAX_DIVERGENCE_RATE:
+            refusal: Problem | None = DIVERGED(period=1 / self._divergence_rate)
+        elif not np.isfinite(z).all():
+            refusal = OUTSIDE_SUPPORT
+        elif found.unlisted is not None or (modes > 1 and job.asked.restricted):
+            basins = Basins.start(job, Nuts(), found, _points(found))
+            if not (
+                refusal := _adopt_unlisted(
+                    basins, z, BASIN_CHAINS if found.unlisted is not None else modes
+                )
+            ):
+                return basins.sample(own, 0)
+        elif modes > 1:
+            visited = len(np.unique(found.partition.assign(z).labels))
+            refusal = SEVERAL_MODES(visited=visited, count=modes)
+        elif not (refusal := _adopt(chains := Chains.start(job, found), z)):
+            return sample(chains, own, 0)
+        return replace(from_scratch(job, found, budget), replaced=refusal)
+
+
+def _points(found: Modes) -> np.ndarray:
+    centres = [shape.gaussian.loc for shape in found.partition.shapes]
+    return np.array(centres) if found.unlisted is None else found.unlisted
 
 
 def _adopt(chains: Chains, z: np.ndarray) -> Problem | None:
-    """Record the draws as the chains' own, or return why not."""
-    if not np.isfinite(z).all():
-        return OUTSIDE_SUPPORT
-    labels, z, _ = chains.partition.assign(z)
-    if len(chains.tunings) > 1:
-        return SEVERAL_MODES(visited=len(np.unique(labels)), count=len(chains.tunings))
-    z, frame = z[: len(z) // NUM_CHAINS * NUM_CHAINS], chains.tunings[0].frame
-    white = frame.whiten(z)
-    if len(z) < _MIN_ESS or spread_effective_size(white.T).min() < max(_MIN_ESS, len(z) / 50):
-        return POOR_MIXING
-    log_p, gradients = chains.job.density.with_gradients(z)
-    if not _scores_vanish(white, frame.pull(gradients)):
-        return OTHER_DENSITY
-    for chain, rows in enumerate(np.split(np.arange(len(z)), NUM_CHAINS)):
-        chains.record(0, chain, z[rows], log_p[rows], 0, 0)
+    """Record the draws of one mode as the chains' own, or return why not."""
+    job, z, frame = chains.job, chains.partition.assign(z).z, chains.tunings[0].frame
+    asked = job.asked
+    rows = asked.at(z, job.rng) if asked.restricted else frame.whiten(z)
+    names = asked.row_names() if asked.restricted else asked.coordinate_labels()
+    log_p, gradients = job.density.with_gradients(z)
+    if refusal := _poor_mixing(rows, names) or _other_density(frame, z, gradients):
+        return refusal
+    for chain, own in enumerate(np.split(np.arange(len(z)), NUM_CHAINS)):
+        chains.record(0, chain, z[own], log_p[own], 0, 0)
     probe(chains, 0, chains.tunings[0].transport.outer)
-    if (tail := unvisited(chains, 0))[0]:
-        chains.restart(0)
-        return UNVISITED(share=tail[0], site=chains.job.density.model.site_at(tail[1]))
+    share, coordinate = unvisited(chains, 0)
+    return UNVISITED(share=share, site=job.density.model.site_at(coordinate)) if share else None
+
+
+def _adopt_unlisted(basins: Basins, z: np.ndarray, probes: int) -> Problem | None:
+    """Likewise, if short chains from so many other basins agree with them on the asked rows."""
+    job, rows = basins.job, basins.rows(z)
+    log_p, gradients = job.density.with_gradients(z)
+    frame = basins.state.frame.mean_field()
+    if refusal := _poor_mixing(rows, basins.row_names) or _other_density(frame, z, gradients):
+        return refusal
+    doubters, rows = basins.new_walks(probes), rows[:: max(len(rows) // 1000, 1)]
+    for count, depth in _PROBES:
+        doubters = extended(job, [walk.last(0) for walk in doubters], [count] * probes, depth)
+        doubters = [
+            walk
+            for walk in doubters
+            if disagree(rows, basins.rows(walk.z)) and not is_negligible(job, [walk.z, z])[0]
+        ]
+    if doubters:
+        return MISSED_BASIN(row=basins.row_names[gaps(rows, basins.rows(doubters[0].z)).argmax()])
+    for own in np.split(np.arange(len(z)), NUM_CHAINS):
+        walk = Walk(blank_transport(job.density), z[own[-1]], z[own], log_p[own])
+        basins.walks.append(walk.rescaled(job, walk.z[-200:], basins.state.symmetry))
     return None
 
 
-def _scores_vanish(white: np.ndarray, score: np.ndarray) -> bool:
+def _poor_mixing(rows: np.ndarray, names: Any) -> Problem | None:
+    sizes = spread_effective_size(rows.T)
+    if sizes.min() >= max(_MIN_ESS, min(len(rows) / 50, OWN_RUN_ESS)):
+        return None
+    chains = rows[:, sizes.argmin()].reshape(NUM_CHAINS, -1)
+    with np.errstate(all="ignore"):
+        rhat = array_stats.rhat(chains, chain_axis=0, draw_axis=1)
+    return POOR_MIXING(ess=sizes.min(), rhat=float(rhat), row=names[sizes.argmin()])
+
+
+def _other_density(frame: Gaussian, z: np.ndarray, gradients: np.ndarray) -> Problem | None:
     """Stein's identities: under the posterior, E[score] = 0 and E[x · score] = −1."""
-    terms = np.concatenate([score, 1 + (white - white.mean(axis=0)) * score], axis=1).T
+    white, score = frame.whiten(z), frame.pull(gradients)
+    stretches = 1 + (white - white.mean(axis=0)) * score
+    terms = np.column_stack([score, stretches, stretches.mean(axis=1)]).T
     error = terms.std(axis=1) / np.sqrt(effective_size(terms))
-    if np.any(np.abs(terms.mean(axis=1)) > _MAX_SCORE_Z * error):
-        return False
+    limits = _MAX_SCORE_Z * error
+    limits[-1] += _HARMLESS_STRETCH
     # A shift spread over many coordinates shows in none. Its square is that of the mean score.
     first, second = (half.mean(axis=0) for half in np.array_split(score, 2))
     noise = 2 * np.linalg.norm(error[: score.shape[1]] ** 2)
-    return bool(first @ second <= max(_MAX_SCORE_Z * noise, _HARMLESS_SHIFT**2))
+    is_shifted = first @ second > max(_MAX_SCORE_Z * noise, _HARMLESS_SHIFT**2)
+    return OTHER_DENSITY if is_shifted or np.any(np.abs(terms.mean(axis=1)) > limits) else None

@@ -1,0 +1,99 @@
+"""The model run at new inputs: its deterministic and sampled outputs, for one draw."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..compat.traces import is_in_scan
+from . import inputs
+from .flat import FlatModel
+from .sites import Site, feasible_value, is_data, is_latent, is_numeric
+
+
+class Predictions:
+    """As NumPyro's `Predictive` makes them, with the same arguments.
+
+    Attributes
+    ----------
+    sites
+        The outputs by name.
+    sampled, discrete
+        Those that carry noise of their own, and those of them that are whole numbers.
+    """
+
+    def __init__(self, model: FlatModel, args: Any, kwargs: Any) -> None:
+        self._model = model
+        given = inputs.checked_arguments(
+            model.model, () if args is None else args, kwargs, "predict"
+        )
+        try:
+            self._read(inputs.snapshot(given))
+        except (TypeError, AttributeError, IndexError):  # as for the model's own data
+            self._read(inputs.as_jax_arrays(given))
+        if not any(site.size for site in self.sites.values()):
+            raise ValueError(
+                "At predict_args the model has no deterministic or sampled output to judge. Its "
+                "likelihood may be a numpyro.factor: add a numpyro.deterministic to predict."
+            )
+
+    def __reduce__(self) -> tuple:
+        return Predictions, (self._model, *self.arguments)
+
+    def _read(self, arguments: tuple) -> None:
+        self.arguments = arguments
+        try:
+            with inputs.naming_the_data(arguments[0], arguments[1], "predict"):
+                jax.eval_shape(self._read_sites)
+        except Exception as error:
+            error.add_note("This happened when the model was run at predict_args.")
+            raise
+
+    def _read_sites(self) -> None:
+        trace = self._model.trace(0, self.arguments, substitute_fn=feasible_value)
+        drawn = [name for name, site in trace.items() if is_latent(site) and self._is_new(site)]
+        # Where the user has left every observation in place, those are what is predicted.
+        is_open = any(name not in self._model.summed_out for name in drawn)
+        self._replicated = [] if is_open else [n for n, site in trace.items() if is_data(site)]
+        self.sampled = [n for n in (*drawn, *self._replicated) if n not in self._model.summed_out]
+        self.discrete = [name for name in self.sampled if trace[name]["fn"].support.is_discrete]
+        self.sites: dict[str, Site] = {
+            name: Site.read(_replicate(site, jax.random.key(0)) if is_data(site) else site)
+            for name, site in trace.items()
+            if is_numeric(site) or name in self.sampled
+        }
+
+    def _is_new(self, site: dict) -> bool:
+        """Whether the site is drawn at these inputs. Refuses one that cannot be."""
+        name, shape, model = site["name"], jnp.shape(site["value"]), self._model
+        if (summed := model.summed_out.get(name)) is not None:
+            rows = {data.shape[: len(summed.shape)] for data in model.data.values()}
+            if not summed.shape or summed.shape not in rows:
+                raise ValueError(
+                    f"predict_args cannot be used: the discrete site {name!r} is summed out and "
+                    "shared between observations, so predictions would draw it from its prior. "
+                    "Compute them with derived= instead."
+                )
+        if name not in model.latents:
+            return True
+        fitted = model.latents[name].shape
+        is_longer = is_in_scan(site) and shape[1:] == fitted[1:] and shape[0] > fitted[0]
+        if shape != fitted and not is_longer:
+            raise ValueError(
+                f"Site {name!r} was fitted with shape {fitted}, but has shape {shape} at "
+                "predict_args. Give new groups or steps a site of their own, which is then drawn "
+                "from its prior."
+            )
+        return is_longer
+
+    def __call__(self, latents: Mapping, key: jax.Array) -> dict[str, jax.Array]:
+        model_key, *keys = jax.random.split(key, 1 + len(self._replicated))
+        trace = self._model.trace(model_key, self.arguments, data=dict(latents))
+        for name, own_key in zip(self._replicated, keys, strict=True):
+            trace[name] = _replicate(trace[name], own_key)
+        return {name: jnp.asarray(trace[name]["value"]) for name in self.sites}
+
+
+def _replicate(site: dict, key: jax.Array) -> dict:
+    return {**site, "value": site["fn"].sample(key)}
