@@ -6,7 +6,7 @@ from typing import Any
 from numpyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 from .arguments import check_count
-from .checks.base import REMEDIES_AFTER_REPAIR
+from .checks.base import REMEDIES, REMEDIES_AFTER_REPAIR
 from .effort import MAX_DRAWS, MAX_STARTS, TARGET_ESS, Budget
 from .explain.report import as_reference
 from .fitting.entries import as_comparison, fitted, named_entries, with_shared_params
@@ -141,8 +141,9 @@ def repair(
 
     It tries the same family converged, a low-rank and a full Gaussian, `AutoHierarchical`, and then
     maps and mixtures fitted to the reference's draws. It goes on while the verdict is not
-    "trustworthy", or while KL is over 0.05 and still falling. An amortised guide is first trained
-    further as it is; a finding says so if its encoder is given up.
+    "trustworthy", or while KL is over 0.05 and still falling. If the audit was about predictions or
+    other chosen rows, only those count, and the last resort is an ensemble of the draws. An
+    amortised guide is first trained further as it is; a finding says so if its encoder is given up.
 
     Parameters
     ----------
@@ -170,7 +171,9 @@ def repair(
             "Audit the guide again."
         )
     job = Job(posterior.density, rng, progress_bar=progress_bar)
-    steps = Audit(job, report.reference, origin.question, REMEDIES_AFTER_REPAIR)
+    steps = Audit(
+        job, report.reference, origin.question, REMEDIES if keep_family else REMEDIES_AFTER_REPAIR
+    )
     return find_repair(steps, posterior, origin, keep_family)
 
 

@@ -141,6 +141,7 @@ SETTLING_KEYS = Allowance(1e9 / 60, 16, 512)  # fixed ones, on which a loss is c
 SETTLING_EVALUATIONS = Allowance(1e9, 15, 60)  # of all those, in a round
 SETTLING_PRODUCTS = Allowance(1e9, 50, 1600)  # for the curvature of the loss
 FORWARD_ESS = Allowance(6e8, TARGET_ESS, 60_000)  # a forward fit is as good as its moments
+MEMBERS = Allowance(_FREE, 64, 5000, 2**22)  # of an ensemble
 PROPAGATION_DRAWS = Allowance(3e8, 4096, 16_384)  # for the tilted moments
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .checks.marginals import compare_sites
@@ -53,7 +54,15 @@ def variance_table(
     for name, shape in shapes.items():
         labeller.add(name, shape)
     rows = compare_sites(ours, theirs, designs[0], designs[1], labeller)
-    return judge_rows(Rows(rows, limits, doubted=known is not None and not known.reliable))
+    doubted = known is not None and not known.reliable
+    return judge_rows(Rows(rows, limits, doubted, known is not None and _unsound(known, ours)))
+
+
+def _unsound(reference: Reference, sites: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Where modes are not listed, the rows on which the chains were never compared."""
+    is_listed, sound_for = not reference._posterior.unlisted, reference.sound_for or ()
+    is_unsound = [not (is_listed or name in sound_for) for name in sites]
+    return np.repeat(is_unsound, [value[0].size for value in sites.values()])
 
 
 def mode_table(guide_draws: Any, reference: Reference) -> pd.DataFrame:

@@ -23,9 +23,7 @@ REMEDIES = {  # for each cause of the KL, and for what is none of them
     "bounds": "The guides of klm.repair recompute it for every draw.",
     "unknown": "klm.repair looks for the simplest guide that passes.",
 }
-REMEDIES_AFTER_REPAIR = {
-    cause: _NO_REPAIR if "klm.repair" in remedy else remedy for cause, remedy in REMEDIES.items()
-}
+REMEDIES_AFTER_REPAIR = dict.fromkeys(REMEDIES, _NO_REPAIR)  # which has tried them all
 
 
 class Check(NamedTuple):

@@ -14,7 +14,6 @@ from ..model.identified import focus
 from ..model.quantities import Quantities
 from ..model.symmetry import inverse
 from ..montecarlo import Design
-from ..reference.agreement import classes_of
 from ..reference.posterior import Posterior
 from ..results.verdicts import Tolerances
 from .marginals import compare_sites, guide_columns_only
@@ -86,13 +85,7 @@ class Pairing:
 
     @cached_property
     def answers(self) -> np.ndarray:
-        """For each mode, its class: modes that agree on the asked rows give one answer."""
-        modes, quantities = self.posterior.modes, self.quantities
-        if not quantities.restricted or len(modes) == 1 or self.posterior.unlisted:
-            return np.arange(len(modes))
-        return classes_of(
-            [quantities.at(m.z[:: max(len(m.z) // 2000, 1)], self.rng) for m in modes]
-        )
+        return self.posterior.answers(self.quantities, self.rng)
 
     @property
     def modes_matter(self) -> bool:

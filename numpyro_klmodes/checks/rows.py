@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     rows: pd.DataFrame
     tolerances: Tolerances
     doubted: bool
-    excused: bool = False
+    excused: np.ndarray | bool = False
 
 
 def ratios_of(rows: pd.DataFrame, limits: tuple[float, float], **options: Any) -> Measurement:

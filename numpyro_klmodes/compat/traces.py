@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpyro
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
 
 _BODIES = {"scan_wrapper": (0,), "cond_wrapper": (1, 2)}  # positions among the arguments
 _REVERSE = 4  # and that of a scan's direction
 _REVERSED = "_in_reversed_scan"
+STACKS_BY_POSITION = numpyro.__version__.startswith("0.22.")  # later ones stack by step
 
 
 def wrap_bodies(msg: dict, wrap: Callable) -> None:
@@ -16,7 +18,7 @@ def wrap_bodies(msg: dict, wrap: Callable) -> None:
     kind, args = msg["fn"].__name__, list(msg["args"])
     for index in _BODIES[kind]:
         args[index] = wrap(args[index])
-    if kind == "scan_wrapper" and args[_REVERSE]:
+    if STACKS_BY_POSITION and kind == "scan_wrapper" and args[_REVERSE]:
         args[0] = handlers.infer_config(args[0], lambda _: {_REVERSED: True})
     msg["args"] = tuple(args)
 
@@ -39,7 +41,7 @@ def is_in_reversed_scan(site: dict) -> bool:
 
 
 def in_step_order(site: dict, array: Any) -> Any:
-    """A reversed `scan` reads a guide's values from the first on, but stacks them from the last."""
+    """A reversed `scan` reads a guide's values from the first on, but may stack from the last."""
     return array[::-1] if is_in_reversed_scan(site) else array
 
 

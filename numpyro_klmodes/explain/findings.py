@@ -16,7 +16,9 @@ from ..guides.set_up import parts_of
 from ..results.report import KL
 from ..results.verdicts import Finding, Verdict
 from .kl import KLSplit
+from .predictions import overconfidence
 from .set_up import order_note
+from .symmetries import symmetry_notes
 
 _UNAVOIDABLE = 0.015  # nats of ELBO that SVI's own noise leaves at the end
 _MOSTLY = 0.5  # of a row's variance, lost between modes
@@ -42,6 +44,7 @@ def findings_of(
     )
     yield from filter(None, [slip])
     yield from (Finding(fault.code, fault.message) for fault in faults if fault.is_cause)
+    yield from overconfidence(pair, judgement)
     if unconverged and not (judgement.verdict or slip):
         what = f"SVI stopped {kl.optimization:,.2f} nats of ELBO short of this guide's own optimum"
         yield Finding("not_converged", f"{what}. {remedies['optimization']}")
@@ -51,6 +54,7 @@ def findings_of(
     faults.sort(key=lambda fault: -fault.severity)
     yield from (Finding(fault.code, fault.message) for fault in faults if not fault.is_cause)
     yield from _doubts(pair, judgement)
+    yield from symmetry_notes(pair)
     yield from () if slip else order_note(guide.sampler)
     yield from _notes(pair)
 
@@ -77,7 +81,11 @@ def _remedy(
         return "A point estimate has no spread: use AutoNormal or a richer guide."
     if straddles(judgement) or pair.rows["lost_between_modes"].max() > _MOSTLY:
         return remedies["modes"]
+    if pair.posterior.unlisted:  # whose KL has no causes to rank
+        return remedies["unknown"]
     causes = {name: value for name, value in kl.causes.items() if name in remedies}
+    if not pair.modes_matter:
+        causes.pop("modes", None)
     if guide.divergence != "reverse" or not ("shape" in causes or _is_unconverged(kl, dim)):
         causes.pop("optimization", None)
     largest = max(causes, key=causes.__getitem__, default="")
@@ -118,17 +126,6 @@ def _doubts(pair: Pairing, judgement: Judgement) -> Iterator[Finding]:
 
 def _notes(pair: Pairing) -> Iterator[Finding]:
     posterior = pair.posterior
-    if symmetry := posterior.symmetry:
-        sites = ", ".join(symmetry.sites)
-        message = (
-            f"Components of {sites} overlap, stand empty or switch labels within a chain, so "
-            "their rows are inconclusive. Use fewer components, or audit label-free "
-            "quantities with derived= and var_names=."
-            if posterior.labels_switch
-            else f"The {symmetry.copies:,} relabellings of {sites} are folded into one, and "
-            "draws are compared in the guide's labelling. Covering only one does no harm."
-        )
-        yield Finding("label_switching", message)
     angles = [name for name, site in posterior.density.model.latents.items() if site.is_circular]
     if angles and len(posterior.modes) > 1:
         yield Finding(

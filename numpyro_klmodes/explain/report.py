@@ -42,6 +42,7 @@ def as_report(
     set_up_fault = find_set_up_fault(
         guide.sampler, pair.draws, judgement, split.kl, lost, remedies["bounds"]
     )
+    inputs = pair.quantities.predictions.inputs if pair.quantities.predictions else {}
     rows = with_verdicts(pair.rows, judgement)
     report = Report(
         # With a lost bound, these are not the draws of the guide that SVI fitted.
@@ -64,6 +65,12 @@ def as_report(
         tolerances=pair.tolerances,
         guide_name=guide.name,
         up_to_relabelling=posterior.copies > 1,
+        unidentified=_unidentified(pair),
+        _predicted={
+            name: inputs.get(name)
+            for name in pair.quantities.predicted
+            if name in pair.values["guide"]
+        },
         _samples={
             "guide": _by_chain(pair.values["guide"], independent=True),
             "reference": _by_chain(pair.values["reference"], posterior.independent),
@@ -73,6 +80,13 @@ def as_report(
         _origin=origin,
     )
     return _without_posterior(report, posterior.fatal) if posterior.fatal else report
+
+
+def _unidentified(pair: Pairing) -> tuple[str, ...]:
+    symmetry = pair.posterior.blurring
+    return (
+        tuple(dict.fromkeys([*symmetry.sites, *pair.quantities.unidentified])) if symmetry else ()
+    )
 
 
 def _with_estimates(rows: pd.DataFrame, posterior: Posterior) -> pd.DataFrame:
@@ -123,6 +137,11 @@ def as_reference(
         values = posterior.density.constrain(posterior.modes[mode].z)
         return {**quantities(values), **values}
 
+    dims = quantities.labels.dims
+    new_dims = {dim for name in quantities.predicted for dim in dims.get(name, ())}
+    new_dims -= {
+        dim for name in posterior.values.keys() - quantities.predicted for dim in dims[name]
+    }
     by_mode = list(map(draws_in, range(len(posterior.modes))))
     return Reference(
         _by_chain(samples, posterior.independent),
@@ -133,8 +152,10 @@ def as_reference(
         ess=posterior.ess,
         num_starts=posterior.num_starts,
         method=posterior.method.name,
-        coords=quantities.labels.coords,
-        dims=quantities.labels.dims,
+        sound_for=posterior.sound_for,
+        coords={dim: own for dim, own in quantities.labels.coords.items() if dim not in new_dims},
+        dims={name: dims[name] for name in samples if name not in quantities.predicted},
         _method_title=posterior.method.title,
+        _chains=posterior.unlisted.chains if posterior.unlisted else 0,
         _posterior=posterior,
     )

@@ -1,14 +1,17 @@
 """The model run at new inputs: its deterministic and sampled outputs, for one draw."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ..compat.traces import is_in_scan
+from ..results.inputs import NewInputs
 from . import inputs
 from .flat import FlatModel
+from .new_inputs import inputs_behind
 from .sites import Site, feasible_value, is_data, is_latent, is_numeric
 
 
@@ -86,6 +89,13 @@ class Predictions:
                 "from its prior."
             )
         return is_longer
+
+    @cached_property
+    def inputs(self) -> dict[str, NewInputs]:
+        """By output, where those are found among the arguments."""
+        counts = {name: site.shape[0] for name, site in self.sites.items() if site.shape}
+        found = {n: inputs_behind(self._model, self.arguments, n) for n in set(counts.values())}
+        return {name: own for name, count in counts.items() if (own := found[count])}
 
     def __call__(self, latents: Mapping, key: jax.Array) -> dict[str, jax.Array]:
         model_key, *keys = jax.random.split(key, 1 + len(self._replicated))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..compat.keys import EXAMPLE_KEY, as_key, random_keys
 from ..effort import MAX_COMPUTED_ROWS
+from ..results.inputs import NewInputs
 from ..results.labels import Labels
 from .density import Density
 from .predictions import Predictions
@@ -196,6 +197,15 @@ class Quantities:
 
     def differ(self, before: Mapping, after: Mapping) -> np.ndarray:
         return np.concatenate(list(self.sites_that_differ(before, after).values()))
+
+    def places(self) -> list[tuple[NewInputs, int] | None]:
+        """For each row, the new inputs that it is predicted at."""
+        inputs, places = self.predictions.inputs if self.predictions else {}, list[Any]()
+        for name in self.names:
+            shape = self._shapes[name]
+            entries = self.sampled.get(name, np.arange(math.prod(shape))) // math.prod(shape[1:])
+            places += [(inputs[name], index) if name in inputs else None for index in entries]
+        return places
 
     def row_names(self) -> list[str]:
         return self.labels.of_all(self(self.density.constrain(self.density.model.example[None])))

@@ -16,6 +16,7 @@ from .density import Density
 
 COMPLEMENT = -1  # stands for the "axis" of a weight p whose partner is 1 - p
 _APART = 4.0  # sds between two units that do not overlap
+_GATHERINGS = 3  # rounds of moving draws to their mean
 _MOSTLY = 0.5  # of a variance
 
 Axis = tuple[str, int | None]  # of a site; None if the whole site is one unit
@@ -212,6 +213,20 @@ class Symmetry:
 
     def align(self, z: np.ndarray, pivot: Pivot) -> np.ndarray:
         return self.apply(z, self.orders(z, pivot))
+
+    def gathered(self, z: np.ndarray) -> np.ndarray:
+        """Draws from anywhere, each moved as near to the others as the data allow."""
+        pivot = tuple((means, np.ones_like(sds)) for means, sds in self.pivot(z[-1:]))
+        for _ in range(_GATHERINGS):
+            values = self.relabel(self.density.constrain(z), self.orders(z, pivot))
+            for group, (means, _) in zip(self.groups, pivot, strict=True):
+                if group.turns:  # by Procrustes
+                    features, signs = group.features(values)
+                    left, _, right = np.linalg.svd(means * (signs < 0) @ features.swapaxes(1, 2))
+                    values = group.turned(values, left @ right)
+                values = group.balanced(values) if group.traded else values
+            pivot = self.pivot(z := self.density.unconstrain(values))
+        return z
 
     def overlaps(self, pivot: Pivot) -> bool:
         values = {name: value[None] for name, value in self.density.example_values.items()}

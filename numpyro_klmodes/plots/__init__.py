@@ -18,6 +18,7 @@ from ._bars import kl_causes, mode_masses
 from ._draws import marginals, pair
 from ._fits import losses, optima
 from ._overview import overview
+from ._predictions import predictions
 from ._rows import mean_shifts, sd_ratios
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "optima",
     "overview",
     "pair",
+    "predictions",
     "sd_ratios",
 ]

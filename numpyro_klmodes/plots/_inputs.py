@@ -67,6 +67,9 @@ class Rows:
             raise ValueError("var_names is empty; leave it out to draw the worst rows.")
         return list(dict.fromkeys(chosen))
 
+    def site_of(self, row: int) -> str:
+        return self._entries[row][0]
+
     def _worst_first(self) -> list[int]:
         if not self.reports:
             return list(range(len(self.labels)))

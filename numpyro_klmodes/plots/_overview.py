@@ -20,6 +20,7 @@ from ._bars import causes_height, kl_causes, mode_masses
 from ._draws import draw_marginal, draw_pair, key, pair_of
 from ._fits import losses, optima
 from ._inputs import Rows
+from ._predictions import predictions
 from ._rows import mean_shifts, rows_height, sd_ratios
 from ._style import MEDIUM, VERBATIM, add_legend, panel
 
@@ -42,8 +43,8 @@ def overview(
     """Draw a result as one figure, headed by what it prints. This is ``result.plot()``.
 
     A `Report` or `Comparison` gets `sd_ratios`, `mean_shifts`, `marginals`, `pair`, `kl_causes`
-    and, with several modes, `mode_masses`. A `Reference` gets those that need no guide. A `Fit`
-    gets `optima` and `losses`, or its report's figure if it came from `repair`.
+    and, where they apply, `predictions` and `mode_masses`. A `Reference` gets those that need no
+    guide. A `Fit` gets `optima` and `losses`, or its report's figure if it came from `repair`.
 
     `var_names` is the sites, or row labels such as ``"beta[0]"``, to draw; the verdict stays that
     of all rows. `max_rows` is how many rows to name in the sd ratios and mean shifts, or optima to
@@ -60,6 +61,10 @@ def overview(
     result = result.report if isinstance(result, Fit) else result
     rows = Rows(result)
     order, guides, bands = rows.select(var_names), len(rows.reports), []
+    shown_sites = dict.fromkeys(map(rows.site_of, order))
+    if outputs := [name for name in shown_sites if guides and name in rows.reports[0]._predicted]:
+        panels = [partial(predictions, result, name, legend=False) for name in outputs[:2]]
+        bands.append(_Band(2.6, panels))
     if guides:
         options: dict[str, Any] = {"max_rows": max_rows, "legend": False}
         panels = [partial(plot, result, var_names, **options) for plot in (sd_ratios, mean_shifts)]

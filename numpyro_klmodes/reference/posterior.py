@@ -19,6 +19,7 @@ from ..model.quantities import Quantities
 from ..model.symmetry import Symmetry
 from ..model.walls import breaks_down
 from ..montecarlo import Design, Estimate, spread_effective_size
+from .agreement import classes_of
 from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Partition, Shape
 from .problems import CUT_OFF, IMPROPER, Problem
 
@@ -171,6 +172,12 @@ class Posterior:
     def mode_table(self) -> pd.DataFrame:
         columns = {"posterior_mass": self.masses.shares, "posterior_mass_se": self.masses.share_se}
         return pd.DataFrame({**columns, "copies": self.copies}).rename_axis("mode")
+
+    def answers(self, asked: Quantities, rng: np.random.Generator) -> np.ndarray:
+        """For each mode, its class: modes that agree on the asked rows give one answer."""
+        if not asked.restricted or len(self.modes) == 1 or self.unlisted:
+            return np.arange(len(self.modes))
+        return classes_of([asked.at(m.z[:: max(len(m.z) // 2000, 1)], rng) for m in self.modes])
 
     def assign(self, z: np.ndarray) -> Assignment:
         if self.unlisted and self.unlisted.assign:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import singledispatch
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +39,13 @@ def _about(reference: Reference) -> str:
     basin = f"{reference.smallest_basin:.0%}"
     search = f" A mode that attracts under {basin} of starts may have been missed."
     modes = _counted(len(reference.modes), "mode")
+    if reference._chains:
+        agreeing = "agreeing" if len(reference.modes) == 1 and reference.reliable else "tuned"
+        modes = f"{reference._chains} {agreeing} chains" + f" in {modes}" * (
+            len(reference.modes) > 1
+        )
+    if names := reference.sound_for:
+        size += f" on {', '.join(names[:_MAX_ROWS])}{' and more' * (len(names) > _MAX_ROWS)}"
     search = search if reference.num_starts else ""
     return f"Reference: {reference._method_title}, {modes}{size}.{search}"
 
@@ -69,8 +77,12 @@ def _(report: Report) -> Iterator[Block]:
     yield f"{report.guide_name}: {report.verdict}{relabelling}"
     if report.verdict is Verdict.TRUSTWORTHY:
         yield f"All checks pass on {_counted(len(report.variance), 'row')}."
-    yield from _without_repeats(report.findings[:_MAX_FINDINGS])
-    if rest := report.findings[_MAX_FINDINGS:]:
+    # What was left out changes what the verdict means, so it is never hidden.
+    is_shown = [
+        i < _MAX_FINDINGS or f.code == "not_identified" for i, f in enumerate(report.findings)
+    ]
+    yield from _without_repeats(tuple(compress(report.findings, is_shown)))
+    if rest := [f for f, shown in zip(report.findings, is_shown, strict=True) if not shown]:
         yield f"Also in .findings: {', '.join(finding.code for finding in rest)}."
     columns = ["guide_sd", "posterior_sd", "sd_ratio", "mean_shift", "coverage", "verdict"]
     if "local_sd" in report.variance and not report.reference.reliable:

@@ -1,6 +1,7 @@
 """The guide families that `repair` tries, simplest first."""
 
 from .base import GuideFamily
+from .ensembles import ensemble
 from .gaussians import fitted_to_draws, full_rank, low_rank, mean_field, mixtures, one_per_mode
 from .hierarchies import hierarchical
 from .transports import transported, transported_mixtures
@@ -18,4 +19,5 @@ FAMILIES: tuple[GuideFamily, ...] = (
     GuideFamily("transport", _CORRELATED | {"shape"}, transported),
     GuideFamily("mixture fitted to the draws", _EVERYTHING, mixtures),
     GuideFamily("transport of a mixture", _EVERYTHING, transported_mixtures),
+    GuideFamily("ensemble of the draws", _EVERYTHING, ensemble),
 )

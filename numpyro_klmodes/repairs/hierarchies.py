@@ -1,7 +1,6 @@
 """`AutoHierarchical`, trained by SVI, as a candidate for a repair."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,24 +8,11 @@ from ..fitting.svi import trained
 from ..guides.fitted import FittedGuide
 from ..guides.hierarchical import AutoHierarchical
 from ..guides.layouts import location_params
-from ..guides.sampler import GuideDraws
 from ..transport.hierarchy import hierarchy_of
-from .base import Task, sampler_of
+from .base import Ready, Task, sampler_of
 
 
-class Trained(NamedTuple):
-    guide: FittedGuide
-    divergence: str = "reverse"
-    size: int = 2  # so that it counts as richer than one Gaussian
-
-    def draw(self, rng: np.random.Generator, count: int) -> GuideDraws:
-        return self.guide.draw(rng, count)
-
-    def as_guide(self) -> FittedGuide:
-        return self.guide
-
-
-def hierarchical(task: Task) -> Iterator[Trained]:
+def hierarchical(task: Task) -> Iterator[Ready]:
     density = task.job.density
     is_beyond_it = density.model.inert | density.model.by_coordinate("is_reversed")
     if hierarchy_of(density).sites and not is_beyond_it.any():
@@ -37,4 +23,4 @@ def hierarchical(task: Task) -> Iterator[Trained]:
         guide = FittedGuide(
             sampler, initial | {n: rows[0] for n, rows in located.items()}, "reverse"
         )
-        yield Trained(FittedGuide(sampler, trained(task.job, guide), "reverse"))
+        yield Ready(FittedGuide(sampler, trained(task.job, guide), "reverse"), size=2)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks.base import REMEDIES_AFTER_REPAIR
+from ..checks.base import REMEDIES, REMEDIES_AFTER_REPAIR
 from ..effort import PLAIN_DRAWS
 from ..fitting.fits import as_fit
 from ..fitting.fitter import Solution
@@ -63,6 +63,7 @@ def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs, keep_f
 
 def _failure(report: Report, keep_family: bool) -> Finding:
     """What came closest, and how close."""
+    remedies = REMEDIES if keep_family else REMEDIES_AFTER_REPAIR
     name, checks = report.guide_name, report.checks
     what = (
         f"Trained further, {name} still does not pass"
@@ -81,7 +82,7 @@ def _failure(report: Report, keep_family: bool) -> Finding:
             f"its {row.name} is {with_error(row['value'], row['se'])} at {row['where']}, against "
             f"a limit of {limit:.3g}"
         )
-    return Finding("repair_failed", f"{what}: {how}. {REMEDIES_AFTER_REPAIR['unknown']}")
+    return Finding("repair_failed", f"{what}: {how}. {remedies['unknown']}")
 
 
 def _guides(
@@ -91,9 +92,9 @@ def _guides(
     if keep_family or origin.own.is_amortised:
         yield _trained_further(audit.job, origin.own), ()
     if not keep_family:
-        for candidate in _promising(
-            _trials(audit, Task(audit.job, posterior, origin.layout)), posterior
-        ):
+        task = Task(audit.job, posterior, origin.layout)
+        trials = _trials(audit, task)
+        for candidate in _passing(trials) if task.aims_at_rows else _promising(trials, posterior):
             yield candidate.as_guide(), (_ENCODER_LOST,) if origin.own.is_amortised else ()
 
 
@@ -113,9 +114,21 @@ def _trained_further(job: Job, own: OwnGuide) -> FittedGuide:
 def _trials(audit: Audit, task: Task) -> Iterator[_Trial]:
     for family in families.FAMILIES:
         for candidate in family.build(task) if task.causes <= family.cures else ():
-            pair, judgement = audit.judge(candidate.draw, task.posterior)
+            pair, judgement = audit.judge(candidate.draw, task.judged)
             severity = max(measurement.severity.max() for measurement in judgement.values())
             yield _Trial(candidate, judgement.verdict, severity, mean_of(pair.log_weights))
+
+
+def _passing(trials: Iterator[_Trial]) -> Iterator[Candidate]:
+    """For chosen rows: each candidate that passes or may, whatever its KL; else the least bad."""
+    failures = []
+    for trial in trials:
+        if trial.verdict or (trial.verdict is Verdict.INCONCLUSIVE and trial.severity < _MILD):
+            yield trial.candidate
+        else:
+            failures.append(trial)
+    if failures:
+        yield min(failures, key=lambda trial: (_RANKS[trial.verdict], trial.severity)).candidate
 
 
 def _promising(trials: Iterator[_Trial], posterior: Posterior) -> Iterator[Candidate]:

@@ -29,6 +29,8 @@ class Reference(Displayed):
         Every reason not to rely on the draws; `reliable` says that there is none.
     ess
         The least effective sample size of any latent scalar or its squared deviations.
+    sound_for
+        If not None, `ess` and `problems` are about these quantities alone.
     num_starts
         Blind starts that the mode search followed.
     method
@@ -44,9 +46,11 @@ class Reference(Displayed):
     ess: float
     num_starts: int
     method: str
+    sound_for: tuple[str, ...] | None
     coords: dict[str, Any]
     dims: dict[str, list[str]]
     _method_title: str
+    _chains: int  # from different basins, if the modes are not listed
     _posterior: Any
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .display import Displayed
+from .inputs import NewInputs
 from .labels import to_datatree
 from .reference import Reference
 from .verdicts import Finding, Tolerances, Verdict
@@ -97,6 +98,8 @@ class Report(Displayed):
         see a missed mode.
     unavailable
         Why a number is NaN or None, by its name.
+    unidentified
+        The sites that the data do not identify, such as a network's weights.
     """
 
     verdict: Verdict
@@ -118,6 +121,8 @@ class Report(Displayed):
     tolerances: Tolerances
     guide_name: str
     up_to_relabelling: bool
+    unidentified: tuple[str, ...]
+    _predicted: dict[str, NewInputs | None]  # by output
     _samples: dict[str, dict[str, np.ndarray]]
     _coords: dict[str, Any]
     _dims: dict[str, list[str]]
@@ -148,9 +153,11 @@ class Report(Displayed):
         """Everything but the draws, in plain JSON types, with None for NaN and infinity."""
         scalars = (
             "verdict method guide_name up_to_relabelling captured_mode missed_mass missed_mass_se "
-            "elbo elbo_se log_evidence khat khat_limit unavailable"
+            "elbo elbo_se log_evidence khat khat_limit unavailable unidentified"
         )
-        about_reference = "reliable problems ess log_evidence_se num_starts smallest_basin"
+        about_reference = (
+            "reliable problems ess log_evidence_se num_starts smallest_basin sound_for"
+        )
         return _plain(
             {
                 **{name: getattr(self, name) for name in scalars.split()},
