@@ -115,6 +115,7 @@ BASIN_CHAINS = 8  # a multiple of NUM_CHAINS
 BASIN_CLIMB_EVALUATIONS = 80  # as warm-up does the rest
 MANY_MODES = 12  # from which those that agree on the asked rows are not listed
 TEMPERED_RUNS, MAX_TEMPERATURES = 8, 400  # independent runs, whose spread is the error
+TEMPERED_BATCHES = 4  # of so many runs, at most
 TEMPERED_PARTICLES = Allowance(2e6, 32, 256)  # in each
 
 # The local reference

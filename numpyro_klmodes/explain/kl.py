@@ -8,7 +8,7 @@ from scipy.stats import entropy
 
 from ..checks.base import Judgement
 from ..checks.pairing import Pairing, with_guide_mass
-from ..effort import COSTLY
+from ..effort import COSTLY, MANY_LATENTS
 from ..fitting.svi import retrained
 from ..gaussian import Gaussian
 from ..gaussian.gains import StandIn, Walk, walk_gaussian
@@ -49,7 +49,11 @@ def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) 
         reason = "posterior is improper" if fatal.code == IMPROPER.code else "reference is cut off"
         return KLSplit(elbo, khat, KL(), {"kl": f"the {reason}"})
     gaussian = guide.sampler.as_gaussian(guide.params, pair.draws)
-    walk = _walk_gaussian(job, guide, pair, gaussian) if gaussian else _walk_other(job, guide, pair)
+    walk = (
+        _walk_gaussian(job, guide, pair, gaussian)
+        if gaussian
+        else _walk_other(job, guide, pair, judgement)
+    )
     kl, unavailable = _split(walk, pair.posterior)
     is_misshapen = not judgement.verdict and (kl.shape is None or kl.shape > _WORTH_SPLITTING)
     is_misshapen = is_misshapen and not (pair.posterior.unlisted or pair.posterior.blurring)
@@ -74,12 +78,14 @@ def _walk_gaussian(job: Job, guide: FittedGuide, pair: Pairing, gaussian: Gaussi
     return replace(walk, elbo=first, end_elbo=last)
 
 
-def _walk_other(job: Job, guide: FittedGuide, pair: Pairing) -> Walk:
+def _walk_other(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) -> Walk:
     """For any guide with a density, the optimum of its family is where more SVI leads."""
     flat, elbo, why_not = guide.sampler.flat, mean_of(pair.log_weights), guide.why_not_retrain
     skipped = {"factorization": "the guide is not a Gaussian in the model's coordinates"}
     if pair.posterior.log_evidence.value - elbo.value < _WORTH_SPLITTING:
         why_not = "the total is too small to split"
+    elif judgement.verdict and (job.density.dim > MANY_LATENTS or pair.quantities.restricted):
+        why_not = "the guide passes, and to train it further would take long"
     elif not flat.param_types or flat.param_types.keys() & job.density.model.fixed:
         why_not = "the guide has no parameters, or shares some with the model"
     if why_not:

@@ -172,9 +172,12 @@ class Symmetry:
 
     @property
     def has_labels(self) -> bool:
-        """Whether draws can be given one labelling: not in a continuum, nor in linked layers."""
+        """Whether draws can be given one labelling: not in linked layers, nor in a factorisation.
+
+        Factors that can trade their scales can also borrow from each other.
+        """
         is_linked = len(self.sites) < sum(len(group.sites) for group in self.groups)
-        return not (is_linked or any(group.turns for group in self.groups))
+        return not (is_linked or any(g.turns or (g.traded and g.count > 1) for g in self.groups))
 
     @property
     def is_mixture(self) -> bool:

@@ -20,7 +20,7 @@ from ._bars import causes_height, kl_causes, mode_masses
 from ._draws import draw_marginal, draw_pair, key, pair_of
 from ._fits import losses, optima
 from ._inputs import Rows
-from ._predictions import predictions
+from ._predictions import marks, predictions
 from ._rows import mean_shifts, rows_height, sd_ratios
 from ._style import MEDIUM, VERBATIM, add_legend, panel
 
@@ -90,6 +90,7 @@ def overview(
         verdicts = [f"{shortened(r.guide_name)}: {r.verdict}" for r in rows.reports]
         pairs = zip(verdicts, entries[-guides:], strict=True)
         entries[-guides:] = [(name, handle) for name, (_, handle) in pairs]
+    entries += marks(rows.reports[0]) if outputs else []
     return _compose(result, [band for band in bands if band.panels], entries if guides else [])
 
 

@@ -77,16 +77,21 @@ def predictions(
             color=look.colour,
             transform=along,
         )
-    entries = [*key(rows), ("fails", Line2D([], [], color=ink(), marker="|", ls=""))]
     if inputs and (is_beyond := inputs.remoteness > 1).any():
         ax.fill_between(at, 0, 1, line(is_beyond)[1], transform=along, zorder=0, **_BEYOND)
-        entries.append(("beyond the data", Patch(**_BEYOND)))
     ax.set_xlabel(shortened(label, 60), **VERBATIM)
     ax.set_ylabel(shortened(name), **VERBATIM)
     ax.margins(x=0, y=0.08)
     if legend:
-        legend_above(ax, entries)
+        legend_above(ax, [*key(rows), *marks(rows.reports[0])])
     return ax
+
+
+def marks(report: Report) -> list[tuple[str, Any]]:
+    """Their entries in a legend."""
+    is_beyond = any(each and np.any(each.remoteness > 1) for each in report._predicted.values())
+    tick = "fails", Line2D([], [], color=ink(), marker="|", ls="")
+    return [tick, *[("beyond the data", Patch(**_BEYOND))] * is_beyond]
 
 
 def _failed(report: Report, rows: list[int]) -> np.ndarray:

@@ -23,6 +23,7 @@ from .search import NEGLIGIBLE, Candidate, Search
 
 _FREE_FLOW = 0.1  # exits per draw; NUTS crosses a valley of about 1.5 nats this often
 _ALIKE_MODES = 4  # for each answer, from which a list is mostly repeats
+_TOO_MANY = 64  # modes
 _HINTS = 4  # that are followed where modes are not listed
 _WIDER = 2.0  # nats that a basin may gain in each dimension
 _LAPS, _LAP_DRAWS = 8, 20  # of a pilot, enough to see a flow of one in ten
@@ -87,13 +88,15 @@ def _has_no_labels(search: Search) -> bool:
 
 
 def _needs_no_list(job: Job, search: Search, flows: "Flows", groups: list[list[Candidate]]) -> bool:
-    """Whether the modes are many, and are hidden units' or mostly agree on what is asked."""
+    """Whether the modes are many, and are hidden units', endless, or alike in what is asked."""
     if len(groups) <= MANY_MODES:
         return False
     if search.symmetry and not search.symmetry.is_mixture:
         return True
     if not job.asked.restricted:
         return False
+    if len(groups) > max(_TOO_MANY, search.num_starts):  # so nearly every start finds a new one
+        return True
     rows = [job.asked.at(flows.pilot_of(group[0]), job.rng) for group in groups]
     return classes_of(rows).max() < len(groups) / _ALIKE_MODES
 

@@ -15,8 +15,9 @@ from ..gaussian import Gaussian
 from ..model.job import Job
 
 _WEIGHT_SPREAD = 0.4  # sd of the log weights in one step
-_LEAPFROGS, _ACCEPTANCE = 16, 0.7
-_JITTER = 0.7  # sd of a particle's log step size, since basins differ in width
+_MOVES, _LEAPFROGS = 3, 5  # in one step; only fresh momenta change a particle's weight much
+_ACCEPTANCE = 0.7
+_JITTER = 0.4  # sd of a particle's log step size, since basins differ in width
 
 
 class _Particles(NamedTuple):
@@ -63,7 +64,9 @@ def tempered(job: Job, base: Gaussian) -> np.ndarray | None:
             gain = _next_gain(particles.excess, 1 - power)
             rows = _resampled(rng, gain * particles.excess.reshape(TEMPERED_RUNS, count))
             power = 1.0 if gain == 1 - power else power + gain
-            particles, size = move(_Particles(*(part[rows] for part in particles)), power, size)
+            particles = _Particles(*(part[rows] for part in particles))
+            for _ in range(_MOVES):
+                particles, size = move(particles, power, size)
             bar.update()
             if power == 1:
                 return particles.z.reshape(TEMPERED_RUNS, count, -1)

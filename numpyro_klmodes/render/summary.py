@@ -40,7 +40,7 @@ def _about(reference: Reference) -> str:
     search = f" A mode that attracts under {basin} of starts may have been missed."
     modes = _counted(len(reference.modes), "mode")
     if reference._chains:
-        agreeing = "agreeing" if len(reference.modes) == 1 and reference.reliable else "tuned"
+        agreeing = "agreeing" if len(reference.modes) == 1 and reference.reliable else "separate"
         modes = f"{reference._chains} {agreeing} chains" + f" in {modes}" * (
             len(reference.modes) > 1
         )

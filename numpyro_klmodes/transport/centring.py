@@ -1,5 +1,6 @@
 """Partial centring: each hierarchical site, standardised by its conditional posterior."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,8 +25,17 @@ class Centring:
     data: dict[str, PseudoData]
 
     @classmethod
-    def fitted(cls, hierarchy: Hierarchy, z: np.ndarray, gradients: np.ndarray) -> Self:
-        """By regression of the gradients on the draws, which is exact for Gaussian data."""
+    def fitted(
+        cls,
+        hierarchy: Hierarchy,
+        z: np.ndarray,
+        gradients: np.ndarray,
+        roaming: Collection[str] = (),
+    ) -> Self:
+        """By regression of the gradients on the draws, which is exact for Gaussian data.
+
+        Data can hold a `roaming` site tightly without holding it in any one place.
+        """
         start, shared = hierarchy.no_data, z[:, hierarchy.shared]
         evidence = hierarchy.programs[1]((z, gradients), start)[1]
         centre, unit = shared.mean(axis=0), shared.std(axis=0) + 1e-300
@@ -35,6 +45,7 @@ class Centring:
             own = Evidence(*(np.nan_to_num(part, posinf=0, neginf=0) for part in evidence[name]))
             with np.errstate(all="ignore"):
                 fit = _jointly if empty.precision.ndim == 2 else _by_entry
+                fit = _by_information if name in roaming else fit
                 precision, loadings = (np.nan_to_num(part) for part in fit(own, terms))
             slopes = loadings[:, 1:] / unit
             intercepts = loadings[:, 0] - slopes @ centre
@@ -99,6 +110,13 @@ def _by_entry(evidence: Evidence, terms: np.ndarray) -> tuple[np.ndarray, np.nda
         weights *= _calmed(weights * (pull_left + precision * x_left) ** 2)
     loadings = of_pull + precision[:, None] * of_x
     loadings[:, 0] += precision * centre
+    return precision, loadings
+
+
+def _by_information(evidence: Evidence, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    precision = np.sum(evidence.pull**2, axis=0) / np.sum(evidence.scale**2, axis=0)
+    loadings = np.zeros((len(precision), terms.shape[1]))
+    loadings[:, 0] = precision * evidence.x.mean(axis=0)
     return precision, loadings
 
 

@@ -1,6 +1,6 @@
 """Transports from draws and their gradients. Each stage is kept only if it measures better."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -40,14 +40,14 @@ def first_transport(density: Density, rng: np.random.Generator, gaussian: Gaussi
     return _centred(hierarchy, rng, z) or blank_transport(density)
 
 
-def local_transport(density: Density, z: np.ndarray) -> Transport | None:
+def local_transport(density: Density, z: np.ndarray, roaming: Collection[str]) -> Transport | None:
     """With the stages of `first_transport`, for a posterior whose tight directions turn.
 
     Its scales come from the gradients alone, which a chain shows long before it has mixed.
     """
     cloud, hierarchy, outer = Cloud.of(density, z), hierarchy_of(density), Stages()
     if hierarchy.sites and len(cloud.z) > 1:
-        outer = Stages((Centring.fitted(hierarchy, *cloud),))
+        outer = Stages((Centring.fitted(hierarchy, cloud.z, cloud.gradients, roaming),))
         cloud = cloud.inside(outer).finite()
     if len(cloud.z) < 2 or not (steepness := tamed(cloud.gradients).std(axis=0)).all():
         return None

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ... import effort
 from ...gaussian import independent
 from ...model.job import Job
 from ...model.quantities import Quantities
@@ -17,6 +18,7 @@ from ..tempering import tempered
 
 _TELLING_ROWS, _DOF = 4, 10.0  # for each basin; and of the Student-t that stands for it
 _MISTAKEN, _STRAY = 0.02, 0.03  # shares of draws: in the wrong basin, and in none that is known
+_ROUGH_MASS_SE = 0.03  # enough to show a missed mode, though seldom to pass a guide
 _WIDER = 1.5  # than all the draws, for the start of tempering
 
 
@@ -67,23 +69,41 @@ class Answers:
         rows = self.asked.at(z)[:, self.columns]
         return np.min([shape.gaussian.distance2(rows) for shape in self.partition.shapes], axis=0)
 
-    def weigh(
-        self, job: Job, sets: Sequence[np.ndarray], symmetry: Symmetry | None
-    ) -> Masses | None:
-        """None if tempering ends in further basins, or misses one that is narrow and high."""
-        density, z = job.density, np.vstack([each[:: max(len(each) // 256, 1)] for each in sets])
-        spanning = symmetry.copies_of(z, len(z)) if symmetry else z
-        base = independent(np.nanmean(spanning, axis=0), _WIDER * np.nanstd(spanning, axis=0))
-        if (runs := tempered(job, base)) is None:
-            return None
+    def masses(self, runs: np.ndarray, known: np.ndarray) -> Masses | None:
+        """From tempered runs; None if those end in other basins than the `known` draws."""
         ends = np.vstack([*runs])
-        labels = self(ends).reshape(runs.shape[:2])
-        shares = np.mean(labels[..., None] == np.arange(len(sets)), axis=1)
-        share, error = shares.mean(axis=0), shares.std(axis=0, ddof=1) / np.sqrt(len(runs))
-        heights = np.array([density.log_density(each[-128:]).mean() for each in sets])
-        is_lost = np.any((share == 0) & (heights > heights[share.argmax()]))
-        if is_lost or np.mean(self._reach(ends) > self._reach(z).max()) > _STRAY:
+        if np.mean(self._reach(ends) > self._reach(known).max()) > _STRAY:
             return None
-        share, error = share.clip(0.5 / len(ends)), error.clip(1 / len(ends))
+        labels = self(ends).reshape(runs.shape[:2])
+        shares = np.mean(labels[..., None] == np.arange(len(self.partition.shapes)), axis=1)
+        share = shares.mean(axis=0).clip(0.5 / len(ends))
+        error = (shares.std(axis=0, ddof=1) / np.sqrt(len(runs))).clip(1 / len(ends))
         # So that the error of a share comes out as measured, which for two basins is exact.
         return Masses(np.log(share), error / (share * (1 - share).clip(1e-9)) / np.sqrt(2), False)
+
+
+def weighed(
+    job: Job, answers: Answers, sets: Sequence[np.ndarray], symmetry: Symmetry | None
+) -> Masses | np.ndarray | None:
+    """The masses of the basins whose draws are `sets`, by tempering.
+
+    If that ends in further basins, its own draws, run after run. None if it fails, or passes by a
+    basin that is narrow and high.
+    """
+    density, z = job.density, np.vstack([each[:: max(len(each) // 256, 1)] for each in sets])
+    spanning = symmetry.copies_of(z, len(z)) if symmetry else z
+    base = independent(np.nanmean(spanning, axis=0), _WIDER * np.nanstd(spanning, axis=0))
+    highest = max(np.median(density.log_density(each[-128:])) for each in sets)
+    batches: list[np.ndarray] = []
+    while len(batches) < effort.TEMPERED_BATCHES:
+        if (batch := tempered(job, base)) is None:
+            return None
+        batches.append(batch)
+        ends = np.vstack([*(runs := np.concatenate(batches))])
+        if density.log_density(ends).max() < highest:
+            return None
+        if (masses := answers.masses(runs, z)) is None:
+            return ends
+        if masses.share_se.max() < _ROUGH_MASS_SE:
+            break
+    return masses

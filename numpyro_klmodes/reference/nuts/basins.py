@@ -22,14 +22,14 @@ from ..modes import Modes
 from ..partition import Masses, Shape
 from ..posterior import Mode, Posterior, ReferenceMethod, Unlisted, pool
 from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
-from .answers import Answers, is_negligible
+from .answers import Answers, is_negligible, weighed
 from .chains import TARGET_ACCEPTS
 from .walks import Walk, extended, started
 
 DEPENDS_ON_WEIGHTS = Problem(
     "unknown_weights",
     "chains in {count} basins disagree on {row}, so the answer depends on those basins' weights, "
-    "which are unknown",
+    "which could not be settled",
 )
 FIRST_LOOK = 64  # draws of each chain, the fewest that give an ESS
 _SETTLED = 512  # and after which a chain that disagrees is not merely late
@@ -49,12 +49,19 @@ class BasinState:
     walks: tuple[Walk, ...] = ()
     answers: Answers | None = None  # if basins differ and have been weighed
     masses: Masses = _ONE
+    tempered: np.ndarray | None = None  # draws, if they are too many to list
     open_rows: np.ndarray | bool = False  # which depend on weights that are unknown
     is_spent: bool = False
 
     @property
+    def is_open(self) -> bool:
+        """Whether longer chains cannot help."""
+        return self.tempered is not None or self.open_rows is not False
+
+    @property
     def without_draws(self) -> Self:
-        return replace(self, walks=tuple(replace(w.last(0), gradients=0) for w in self.walks))
+        walks = tuple(replace(walk.last(0), gradients=0) for walk in self.walks)
+        return replace(self, walks=walks, tempered=None, open_rows=False)
 
 
 class Basins:
@@ -126,7 +133,7 @@ class Basins:
                 is_spent = room < 1.05 or (
                     is_hopeless and self._count() >= _SETTLED * len(self.walks)
                 )
-                is_spent |= self.state.open_rows is not False
+                is_spent |= self.state.is_open
                 if shortfall <= 1 or is_spent:
                     break
                 size = max(size, len(posterior.z)) * min(1.1 * shortfall, _GROWTH, room)
@@ -184,14 +191,17 @@ class Basins:
         if min(len(walk.z) for walk in self.walks) < _SETTLED and room > _GROWTH:
             return False
         answers = Answers.of(self._asked, self._among, sets) if len(self._among) else None
-        if answers and (masses := answers.weigh(self.job, sets, self.state.symmetry)):
+        found = answers and weighed(self.job, answers, sets, self.state.symmetry)
+        if isinstance(found, np.ndarray):
+            self.state = replace(self.state, tempered=found)
+        elif answers and (masses := found):
             order = np.argsort(-masses.log_z, kind="stable")
             self.state = replace(
                 self.state, answers=answers.reordered(order), masses=masses.of(order)
             )
             self._disagreement = []
             return True
-        if answers or room < _GROWTH:
+        elif answers or room < _GROWTH:
             is_open = self._is_judged.copy()
             is_open[self._among] = apart > _FAR_APART
             self.state = replace(self.state, open_rows=is_open)
@@ -206,6 +216,7 @@ class Basins:
 
     def _pool(self, budget: Budget) -> Posterior:
         z, answers = np.vstack([walk.z for walk in self.walks]), self.state.answers
+        z = z if self.state.tempered is None else self.state.tempered
         z = z[: len(z) // NUM_CHAINS * NUM_CHAINS]
         labels = answers(z) if answers else np.zeros(len(z), int)
         modes = []
@@ -227,7 +238,9 @@ class Basins:
 
     def _problems(self, posterior: Posterior) -> Iterator[Problem]:
         yield from self._disagreement
-        if posterior.ess < (needed := min(RELIABLE_ESS, posterior.budget.ess)):
+        if not self._disagreement and posterior.ess < (
+            needed := min(RELIABLE_ESS, posterior.budget.ess)
+        ):
             yield LOW_ESS(ess=posterior.ess, needed=needed)
         if (rate := self._divergence_rate()) > MAX_DIVERGENCE_RATE:
             yield DIVERGENCES(period=1 / rate)

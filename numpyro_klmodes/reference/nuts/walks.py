@@ -47,7 +47,9 @@ class Walk:
     def rescaled(self, job: Job, z: np.ndarray, symmetry: Symmetry | None) -> "Walk":
         """With scales that suit these draws in any labelling, since idle units may come to life."""
         z = symmetry.copies_of(z, _COPIES) if symmetry else z
-        transport = local_transport(job.density, z) or self.transport
+        transport = (
+            local_transport(job.density, z, symmetry.sites if symmetry else ()) or self.transport
+        )
         return replace(self, transport=transport, step_size=None)
 
 
