@@ -124,6 +124,21 @@ def test_mixtures_and_periods_show(function, counts, periodic):
     assert (jaxprs.component_counts(jaxpr), jaxprs.is_periodic(jaxpr)) == (counts, periodic)
 
 
+@pytest.mark.parametrize(
+    ("function", "counts", "sizes"),
+    [
+        (lambda x: x @ np.ones(3), {3}, set()),
+        (lambda x: x.sum(axis=1).sum(), {3}, set()),
+        (lambda x: jnp.outer(x[:, 0], x[0]), set(), {(20, 3)}),
+        (lambda x: x[:, :1] * x[0], set(), {(20, 3)}),
+        (lambda x: x[:, :1] * np.ones(3), set(), set()),
+    ],
+)
+def test_summed_axes_and_outer_products_show(function, counts, sizes):
+    jaxpr = jax.make_jaxpr(function)(np.ones((20, 3)))
+    assert (jaxprs.summed_counts(jaxpr), jaxprs.outer_products(jaxpr)) == (counts, sizes)
+
+
 def test_a_fingerprint_follows_code_and_data_and_nothing_else():
     def of(function, data):
         return fingerprint(jax.make_jaxpr(lambda x: jax.jit(function)(x * data))(1.0))

@@ -1,6 +1,7 @@
 """What every guide family must do: offer candidates that are the guides they turn into."""
 
 import itertools
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from scipy import stats
 
 import numpyro_klmodes as klm
+from numpyro_klmodes.model.quantities import Quantities
 from numpyro_klmodes.reference import method_for
 from numpyro_klmodes.reference.posterior import Request
 from numpyro_klmodes.repairs.base import Task
@@ -28,6 +30,7 @@ MODELS = {
 @cache
 def task_for(name):
     job = toys.job_for(MODELS[name]())
+    job = replace(job, question=Quantities(job.density, "x")) if name == "funnel" else job
     return Task(
         job,
         method_for("nuts" if name == "funnel" else "local", job.density).estimate(job, Request()),
