@@ -1,6 +1,7 @@
 """Verdicts and stated errors on generated pairs of model and guide with exact answers.
 
 python -m tests.benchmarks.calibration [--models N]      six guides for each model
+python -m tests.benchmarks.calibration --questions N     N pairs of each kind, on chosen rows
 """
 
 import argparse
@@ -15,6 +16,7 @@ from numpyro.infer.importance import psis_diagnostic
 import numpyro_klmodes as klm
 
 from ..helpers import fixed_guide
+from .questions import MAKERS
 
 DIMS = (1, 2, 5, 10, 20, 50)
 T_DOF = 10
@@ -149,11 +151,31 @@ def score(seed):
         }
 
 
+def score_questions(seed):
+    rng = np.random.default_rng(seed)
+    for kind, is_good, model, guide, options in (pair for make in MAKERS for pair in make(rng)):
+        report = klm.audit(jax.random.key(seed), model, guide, {}, progress_bar=False, **options)
+        yield {
+            "guide": "good" if is_good else "bad",
+            "kind": kind,
+            **{str(verdict): report.verdict == verdict for verdict in klm.Verdict},
+            "missed_mode": any(finding.code == "missed_mode" for finding in report.findings),
+        }
+    jax.clear_caches()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=int, default=48)
-    rows = []
-    for seed in range(parser.parse_args().models):
+    parser.add_argument("--questions", type=int, default=0)
+    options, rows = parser.parse_args(), []
+    if options.questions:
+        table = pd.DataFrame(
+            row for seed in range(options.questions) for row in score_questions(seed)
+        )
+        print(table.groupby(["guide", "kind"]).sum().to_string())
+        return
+    for seed in range(options.models):
         rows += score(seed)
         jax.clear_caches()
     table = pd.DataFrame(rows)
