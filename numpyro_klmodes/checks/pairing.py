@@ -12,7 +12,7 @@ from ..gaussian.contrasts import mean_field_theory
 from ..guides.sampler import GuideDraws
 from ..model.identified import focus
 from ..model.quantities import Quantities
-from ..model.symmetry import inverse
+from ..model.symmetry import Symmetry, inverse
 from ..montecarlo import Design
 from ..reference.posterior import Posterior
 from ..results.verdicts import Tolerances
@@ -46,7 +46,8 @@ class Pairing:
         tolerances: Tolerances,
         rng: np.random.Generator,
     ) -> None:
-        quantities, self.excused = focus(quantities, posterior.blurring, posterior.z)
+        self.blurring = posterior.blurring(quantities)
+        quantities, self.excused = focus(quantities, self.blurring, posterior.z)
         self.posterior, self.quantities, self.tolerances = posterior, quantities, tolerances
         self.rng, self.log_weights = rng, draws.log_weights(posterior.density)
         self._done: dict[Callable, Any] = {}
@@ -65,13 +66,16 @@ class Pairing:
         outcomes = quantities.predictions.discrete if quantities.predictions else ()
         designs = guide.design, posterior.design
         rows = compare_sites(ours, theirs, *designs, quantities.labels, outcomes)
-        self.rows = guide_columns_only(rows, posterior.method.unknown_rows(posterior, quantities))
+        unknown = posterior.method.unknown_rows(posterior, quantities)
+        if quantities.predictions:  # elsewhere, NaN on both sides is a constant like any other
+            unknown = unknown | rows["posterior_mean"].isna().to_numpy()
+        self.rows = guide_columns_only(rows, unknown)
         self.modes = with_guide_mass(posterior.mode_table(), labels)
         self.doubted = bool(posterior.problems)
         is_enough = len(self.guide.z) >= _MIN_USABLE_DRAWS
         self.chosen = quantities.coordinates() if is_enough else np.zeros(0, int)
-        if np.any(self.excused):
-            self.chosen = np.setdiff1d(self.chosen, _coordinates_of(posterior))
+        if self.blurring and np.any(self.excused):
+            self.chosen = np.setdiff1d(self.chosen, _coordinates_of(self.blurring))
         if posterior.solved is not None:
             self.chosen = np.intersect1d(self.chosen, posterior.solved)
         if len(self.chosen) and not posterior.unlisted:
@@ -151,8 +155,6 @@ def _in_guide_labelling(draws: GuideDraws, posterior: Posterior) -> tuple[np.nda
     return labels, guide, restored(posterior.z, posterior.values)
 
 
-def _coordinates_of(posterior: Posterior) -> np.ndarray:
-    """Those of the sites that are not identified."""
-    latents, every = posterior.density.model.latents, np.arange(posterior.density.dim)
-    sites = posterior.blurring.sites if posterior.blurring else ()
-    return np.concatenate([every[latents[name].span] for name in sites])
+def _coordinates_of(symmetry: Symmetry) -> np.ndarray:
+    latents, every = symmetry.density.model.latents, np.arange(symmetry.density.dim)
+    return np.concatenate([every[latents[name].span] for name in symmetry.sites])

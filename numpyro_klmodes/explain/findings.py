@@ -102,8 +102,8 @@ def _shape_or_hierarchy(split: KLSplit) -> str:
 
 
 def _doubts(pair: Pairing, judgement: Judgement) -> Iterator[Finding]:
-    if problems := "; ".join(map(str, pair.posterior.problems)):
-        yield Finding("reference_unreliable", pair.posterior.method.doubt.format(problems=problems))
+    if pair.posterior.problems:
+        yield Finding("reference_unreliable", pair.posterior.method.doubt(pair.posterior))
     elif judgement.verdict is Verdict.INCONCLUSIVE:
         undecided = (name for name, m in judgement.items() if m.is_open.any() and not m.doubted)
         if name := next(undecided, None):

@@ -56,7 +56,7 @@ def split_kl(job: Job, guide: FittedGuide, pair: Pairing, judgement: Judgement) 
     )
     kl, unavailable = _split(walk, pair.posterior)
     is_misshapen = not judgement.verdict and (kl.shape is None or kl.shape > _WORTH_SPLITTING)
-    is_misshapen = is_misshapen and not (pair.posterior.unlisted or pair.posterior.blurring)
+    is_misshapen = is_misshapen and not (pair.posterior.unlisted or pair.blurring)
     dependence = lost_dependence(pair, gaussian is not None) if is_misshapen else None
     kl = replace(kl, why_shape=dependence and str(dependence))
     return KLSplit(walk.elbo, khat, kl, unavailable, walk.is_mean_field, dependence)

@@ -83,7 +83,7 @@ def as_report(
 
 
 def _unidentified(pair: Pairing) -> tuple[str, ...]:
-    symmetry = pair.posterior.blurring
+    symmetry = pair.blurring
     return (
         tuple(dict.fromkeys([*symmetry.sites, *pair.quantities.unidentified])) if symmetry else ()
     )

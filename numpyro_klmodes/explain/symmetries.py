@@ -15,7 +15,7 @@ _ASK = "quantities that do not depend on that, with derived= and var_names="
 
 def symmetry_notes(pair: Pairing) -> Iterator[Finding]:
     posterior, quantities = pair.posterior, pair.quantities
-    if (symmetry := posterior.blurring) is None:
+    if (symmetry := pair.blurring) is None:
         if posterior.copies > 1 and (folded := posterior.symmetry):
             yield Finding(
                 "label_switching",
@@ -27,19 +27,18 @@ def symmetry_notes(pair: Pairing) -> Iterator[Finding]:
     if not (quantities.unidentified or np.any(pair.excused)):
         return
     why = "; ".join(map(_freedoms, symmetry.groups))
-    if quantities.unidentified:
-        what = f"They are left out, and {_named(quantities.names)} judged instead"
+    judged = _named(quantities.names)
+    outcomes = {
+        f"They are left out, and {judged} judged instead": quantities.unidentified,
+        "Rows that depend on them are inconclusive": np.any(pair.excused),
+    }
+    what = ". ".join(outcome for outcome, holds in outcomes.items() if holds)
+    told = f"The data do not identify {_named(symmetry.sites)}: {why}. {what}."
+    if symmetry.is_mixture:
+        yield Finding("label_switching", f"{told} Use fewer components, or ask for {_ASK}.")
     else:
-        what = "Rows that depend on them are inconclusive"
-    advice = (
-        f"Use fewer components, or ask for {_ASK}"
-        if symmetry.is_mixture
-        else f"Ask for predictions, with predict_args=, or for {_ASK}"
-    )
-    yield Finding(
-        "label_switching" if symmetry.is_mixture else "not_identified",
-        f"The data do not identify {_named(symmetry.sites)}: {why}. {what}. {advice}.",
-    )
+        advice = f"Ask for predictions, with predict_args=, or for {_ASK}"
+        yield Finding("not_identified", f"{told} {advice}.")
 
 
 def _named(names: list[str]) -> str:

@@ -4,11 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from .quantities import Quantities
 from .symmetry import Symmetry
 
 _DRAWS = 8
+_NOISES, _MAX_TESTS, _FALSE_ALARM_RATE = 400, 1000, 1e-4  # where predictions are compared by draws
 
 
 class Focus(NamedTuple):
@@ -30,8 +32,8 @@ def focus(asked: Quantities, symmetry: Symmetry | None, z: np.ndarray) -> Focus:
 
 def _focus(asked: Quantities, symmetry: Symmetry, values: dict) -> Focus:
     scrambled = symmetry.scrambled(values)
-    if not asked.restricted and (found := _identified(asked, symmetry, values, scrambled)):
-        return Focus(found)
+    if not asked.restricted:
+        asked = _identified(asked, symmetry, values, scrambled) or asked
     moved = asked.sites_that_differ(values, scrambled)
     # A sampled output follows its noise to another component, and is distributed as before.
     noisy = asked.predictions.sampled if asked.predictions else ()
@@ -54,6 +56,7 @@ def _identified(
     stand_ins = [name for name in whole.likelihood if name in follows and follows[name].any()]
     if not stand_ins or not set(stand_ins).isdisjoint(moved):
         return None
+    moved = [name for name in moved if name not in asked.derived_names]
     found, kept = whole(values), [name for name in asked.names if name not in moved]
     for name in stand_ins:
         if not any(np.array_equal(found[name], found[other]) for other in kept):
@@ -63,13 +66,34 @@ def _identified(
 
 def unseen_by(asked: Quantities, symmetry: Symmetry, z: np.ndarray) -> Symmetry | None:
     """The part that also holds at the new inputs. Copies that predict differently are modes."""
-    if not (asked.predictions and asked.predictions.sampled):
+    if not asked.predictions:
         return symmetry
-    values, groups = asked.density.constrain(z), []
-    for group in symmetry.groups:
-        moved = asked.sites_that_differ(
-            values, replace(symmetry, groups=(group,)).scrambled(values)
-        )
-        if group.is_mixture or not any(moved[name].any() for name in asked.predictions.sampled):
-            groups.append(group)
-    return replace(symmetry, groups=tuple(groups)) if groups else None
+    values = asked.density.constrain(z)
+    groups = tuple(
+        group
+        for group in symmetry.groups
+        if not _changes_predictions(asked, replace(symmetry, groups=(group,)), values)
+    )
+    return replace(symmetry, groups=groups) if groups else None
+
+
+def _changes_predictions(asked: Quantities, symmetry: Symmetry, values: dict) -> bool:
+    """Deterministic outputs may follow the labels of several units, as their activations do."""
+    assert asked.predictions is not None
+    (group,), scrambled = symmetry.groups, symmetry.scrambled(values)
+    outputs = asked.predictions.sampled if group.count > 1 else asked.predictions.sites
+    moved = asked.sites_that_differ(values, scrambled)
+    changed = [name for name in outputs if moved[name].any()]
+    if not (changed and group.is_mixture):
+        return bool(changed)
+    # A draw follows its noise to another component, so only distributions can be compared.
+    before, after = (_with_noise(asked, each, changed) for each in (values, scrambled))
+    chances = stats.ks_2samp(before, after, method="asymp").pvalue
+    return bool(np.nanmin(chances) < _FALSE_ALARM_RATE / chances.size)
+
+
+def _with_noise(asked: Quantities, values: dict, names: list[str]) -> np.ndarray:
+    """As (noise, draw and row)."""
+    repeated = {name: np.concatenate([value] * _NOISES) for name, value in values.items()}
+    found = asked(repeated, np.random.default_rng(0))
+    return np.hstack([found[name].reshape(_NOISES, -1)[:, :_MAX_TESTS] for name in names])

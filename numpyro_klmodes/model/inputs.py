@@ -104,6 +104,11 @@ def is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
 
 
+def has_nan(tree: Any) -> bool:
+    tables = jax.tree.leaves(tree)
+    return any(np.any(pd.isna(np.asarray(t))) for t in tables if is_float(t) or hasattr(t, "isna"))
+
+
 def all_float(tree: Any) -> bool:
     return all(map(is_float, jax.tree.leaves(tree)))
 

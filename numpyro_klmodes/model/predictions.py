@@ -1,11 +1,12 @@
 """The model run at new inputs: its deterministic and sampled outputs, for one draw."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..compat.traces import is_in_scan
 from ..results.inputs import NewInputs
@@ -40,15 +41,20 @@ class Predictions:
                 "At predict_args the model has no deterministic or sampled output to judge. Its "
                 "likelihood may be a numpyro.factor: add a numpyro.deterministic to predict."
             )
+        if inputs.has_nan(self.arguments):
+            self._refuse_missing_inputs()
 
     def __reduce__(self) -> tuple:
         return Predictions, (self._model, *self.arguments)
 
     def _read(self, arguments: tuple) -> None:
-        self.arguments = arguments
+        self.arguments, self._replicated = arguments, list[str]()
         try:
             with inputs.naming_the_data(arguments[0], arguments[1], "predict"):
-                jax.eval_shape(self._read_sites)
+                jax.eval_shape(lambda: self._read_sites())
+                self._replicated = self._to_replicate()
+                if self._replicated:
+                    jax.eval_shape(lambda: self._read_sites())  # anew, past JAX's cache
         except Exception as error:
             error.add_note("This happened when the model was run at predict_args.")
             raise
@@ -56,9 +62,7 @@ class Predictions:
     def _read_sites(self) -> None:
         trace = self._model.trace(0, self.arguments, substitute_fn=feasible_value)
         drawn = [name for name, site in trace.items() if is_latent(site) and self._is_new(site)]
-        # Where the user has left every observation in place, those are what is predicted.
-        is_open = any(name not in self._model.summed_out for name in drawn)
-        self._replicated = [] if is_open else [n for n, site in trace.items() if is_data(site)]
+        self._observed = [name for name, site in trace.items() if is_data(site)]
         self.sampled = [n for n in (*drawn, *self._replicated) if n not in self._model.summed_out]
         self.discrete = [name for name in self.sampled if trace[name]["fn"].support.is_discrete]
         self.sites: dict[str, Site] = {
@@ -66,6 +70,35 @@ class Predictions:
             for name, site in trace.items()
             if is_numeric(site) or name in self.sampled
         }
+
+    def _to_replicate(self) -> list[str]:
+        """Beside a site that is left open, observations that new inputs do not reach are data."""
+        if not (self.sampled and self._observed):
+            return self._observed
+        old, new = (self._terms(each, self._observed) for each in (None, self.arguments))
+        return [n for n in self._observed if not inputs.same_values(old.get(n), new[n])]
+
+    def _terms(self, arguments: tuple | None, names: Collection[str]) -> dict[str, jax.Array]:
+        """At one point: a deterministic site's value, or a sampled one's log probability."""
+
+        def terms() -> dict[str, jax.Array]:
+            latents = self._model.constrain(self._model.example + 0.3)
+            trace = self._trace(arguments, latents, jax.random.key(0))
+            return {
+                name: site["value"] if is_numeric(site) else site["fn"].log_prob(site["value"])
+                for name, site in trace.items()
+                if name in names
+            }
+
+        return jax.jit(terms)()
+
+    def _refuse_missing_inputs(self) -> None:
+        for name, terms in self._terms(self.arguments, self.sites).items():
+            if count := np.sum(~np.isfinite(terms)):
+                raise ValueError(
+                    f"predict_args or predict_kwargs hold NaN, which leaves {count:,} of the "
+                    f"predictions of {name!r} undefined. Drop or fill in those inputs."
+                )
 
     def _is_new(self, site: dict) -> bool:
         """Whether the site is drawn at these inputs. Refuses one that cannot be."""
@@ -97,11 +130,15 @@ class Predictions:
         found = {n: inputs_behind(self._model, self.arguments, n) for n in set(counts.values())}
         return {name: own for name, count in counts.items() if (own := found[count])}
 
-    def __call__(self, latents: Mapping, key: jax.Array) -> dict[str, jax.Array]:
+    def _trace(self, arguments: tuple | None, latents: Mapping, key: jax.Array) -> dict:
         model_key, *keys = jax.random.split(key, 1 + len(self._replicated))
-        trace = self._model.trace(model_key, self.arguments, data=dict(latents))
+        trace = self._model.trace(model_key, arguments, data=dict(latents))
         for name, own_key in zip(self._replicated, keys, strict=True):
             trace[name] = _replicate(trace[name], own_key)
+        return trace
+
+    def __call__(self, latents: Mapping, key: jax.Array) -> dict[str, jax.Array]:
+        trace = self._trace(self.arguments, latents, key)
         return {name: jnp.asarray(trace[name]["value"]) for name in self.sites}
 
 

@@ -50,6 +50,10 @@ class Quantities:
             raise TypeError("derived must be a function from one draw to a dict of quantities.")
         self._arguments = density, var_names, derived, coords, dims, predictions, with_likelihood
         self.density, self._derived, model = density, derived, density.model
+        named = (
+            [var_names] if isinstance(var_names, str) else () if var_names is None else var_names
+        )
+        with_likelihood |= any(str(name).rpartition(".")[0] in model.data for name in named)
         self.predictions, self._with_likelihood = predictions, with_likelihood
         self.labels, self.predicted = Labels(coords, dims), predictions.sites if predictions else {}
         self.likelihood = model.likelihood_sites if with_likelihood else {}

@@ -18,6 +18,7 @@ COMPLEMENT = -1  # stands for the "axis" of a weight p whose partner is 1 - p
 _APART = 4.0  # sds between two units that do not overlap
 _GATHERINGS = 3  # rounds of moving draws to their mean
 _MOSTLY = 0.5  # of a variance
+_LOOSE = 0.2  # sd of a log scale; under it, the prior has fixed the scale, as of abilities
 
 Axis = tuple[str, int | None]  # of a site; None if the whole site is one unit
 Pivot = tuple[tuple[np.ndarray, np.ndarray], ...]  # by group: mean and sd of each unit's features
@@ -78,15 +79,20 @@ class Units:
         """By (draw, unit) factors."""
         return _scaled(_scaled(values, self.traded[:1], factors), self.traded[1:], 1 / factors)
 
-    def balanced(self, values: dict) -> dict:
-        """With the two traded sites in the same proportion in every draw."""
+    def _balance(self, values: dict) -> np.ndarray:
         first, second = (np.linalg.norm(_flat(values[n], axis), axis=2) for n, axis in self.traded)
         ratio = np.sqrt(second / first)
-        return self.rescaled(values, ratio / np.median(ratio, axis=0))
+        return ratio / np.median(ratio, axis=0)
+
+    def balanced(self, values: dict) -> dict:
+        """With the two traded sites in the same proportion in every draw."""
+        return self.rescaled(values, self._balance(values))
 
     def is_mostly_traded(self, values: dict) -> bool:
-        """Whether most of a site's spread lies along the trade."""
-        held = self.balanced(values) if self.traded else values
+        """Whether the trade goes far, and holds most of a site's spread."""
+        if not self.traded or np.log(self._balance(values)).std(axis=0).max() < _LOOSE:
+            return False
+        held = self.balanced(values)
         shares = (held[name].var(axis=0) / values[name].var(axis=0) for name, _ in self.traded)
         return any(np.median(share) < _MOSTLY for share in shares)
 

@@ -33,16 +33,16 @@ def gaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.abs(ours - theirs).reshape(2, -1).max(axis=0)
 
 
-def disagree(first: np.ndarray, second: np.ndarray) -> bool:
+def disagree(first: np.ndarray, second: np.ndarray, alike: float = ALIKE) -> bool:
     """Whether two chains differ in some row, beyond their Monte Carlo error."""
     both = _statistics(first, second)
     found = np.abs(both[0].mean(axis=0) - both[1].mean(axis=0))
-    suspects = np.argsort(-found)[: min(_SUSPECTS, np.count_nonzero(found > ALIKE))]
+    suspects = np.argsort(-found)[: min(_SUSPECTS, np.count_nonzero(found > alike))]
     variances = (
         each[:, suspects].var(axis=0) / effective_size(each[:, suspects].T) for each in both
     )
     reach = -special.ndtri(_FALSE_ALARM_RATE / len(found))
-    return bool(np.any(found[suspects] - reach * np.sqrt(sum(variances)) > ALIKE))
+    return bool(np.any(found[suspects] - reach * np.sqrt(sum(variances)) > alike))
 
 
 def classes_of(sets: Sequence[np.ndarray]) -> np.ndarray:

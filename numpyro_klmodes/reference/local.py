@@ -41,10 +41,12 @@ class Local(ReferenceMethod):
     """Its `Posterior.state` holds the reweightings that confirmed the modes."""
 
     name, title, is_approximate = "local", "local (no MCMC)", True
-    doubt = (
-        "The local estimates are unconfirmed: {problems}. They share a guide's blind spots, so "
-        "only reference='nuts' can vouch for this one."
-    )
+
+    def doubt(self, posterior: Posterior) -> str:
+        return (
+            f"The local estimates are unconfirmed: {posterior.reasons}. They share a guide's "
+            "blind spots, so only reference='nuts' can vouch for this one."
+        )
 
     def prepare(self, density: Density) -> None:
         density.start_compiling("gradient", "prior", "point", "density")

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -43,7 +42,6 @@ class ReferenceMethod(ABC):
 
     name: str  # as in `reference=name`
     title: str
-    doubt = "The reference cannot vouch for a guide: {problems}."
     is_approximate = False  # so that its numbers are the posterior's only if it has no problems
     coords: Mapping = MappingProxyType({})  # labels that came with the user's argument
     dims: Mapping = MappingProxyType({})
@@ -53,6 +51,10 @@ class ReferenceMethod(ABC):
 
     @abstractmethod
     def estimate(self, job: Job, request: Request) -> "Posterior": ...
+
+    def doubt(self, posterior: "Posterior") -> str:
+        """What its problems mean for the user."""
+        return f"The reference cannot vouch for a guide: {posterior.reasons}."
 
     def sample_on(self, job: Job, posterior: "Posterior") -> "Posterior | None":
         """The same posterior more precisely, if the budget allows."""
@@ -133,6 +135,10 @@ class Posterior:
         return next((p for p in self.problems if p.code in (IMPROPER.code, CUT_OFF.code)), None)
 
     @property
+    def reasons(self) -> str:
+        return "; ".join(map(str, self.problems))
+
+    @property
     def is_unconfirmed(self) -> bool:
         return self.method.is_approximate and bool(self.problems)
 
@@ -153,12 +159,17 @@ class Posterior:
             if self.symmetry and mode.shape.pivot and share > _HEAVY_SHARE
         )
 
-    @cached_property
-    def blurring(self) -> Symmetry | None:
-        """The symmetry that takes the meaning from its sites, if one does."""
+    def blurring(self, asked: Quantities) -> Symmetry | None:
+        """The symmetry that takes the meaning from its sites, if one does.
+
+        A trade of scale leaves them a distribution, on which they are judged if they are named.
+        """
         if self.unlisted:
             return self.unlisted.symmetry
-        if self.symmetry and (self.labels_switch or self.symmetry.is_mostly_traded(self.values)):
+        if self.symmetry and (
+            self.labels_switch
+            or (not asked.restricted and self.symmetry.is_mostly_traded(self.values))
+        ):
             return self.symmetry
         return None
 

@@ -70,7 +70,9 @@ def _has_same_density(stored: Posterior, density: Density) -> bool:
 
 def _folds_only_copies(job: Job, stored: Posterior) -> bool:
     symmetry = stored.unlisted.symmetry if stored.unlisted else stored.symmetry
-    found = symmetry and unseen_by(job.asked, symmetry, stored.landmarks[0][:4])
+    found = None
+    if symmetry and job.fold_relabellings:
+        found = unseen_by(job.asked, symmetry, stored.landmarks[0][:4])
     return symmetry is None or (found is not None and found.groups == symmetry.groups)
 
 
@@ -80,7 +82,7 @@ def _shows_new_mode(job: Job, stored: Posterior, z: np.ndarray) -> bool:
     typical = np.median(np.split(stored.landmarks[1], 2)[0])
     dense = stored.density.log_density(z) > typical - _LOW
     if stored.unlisted:  # where only the asked rows tell one basin from another
-        asked, excused = focus(job.asked, stored.blurring, stored.z)
+        asked, excused = focus(job.asked, stored.blurring(job.asked), stored.z)
         known = asked.at(stored.z[:: max(len(stored.z) // 2000, 1)])
         low, high, rows = known.min(axis=0), known.max(axis=0), asked.at(z)[dense]
         is_beyond = (np.abs(2 * rows - low - high) > 1.5 * (high - low)) & (high > low)

@@ -37,7 +37,7 @@ class Task:
 
     @cached_property
     def asked(self) -> Quantities:
-        return focus(self.job.asked, self.judged.blurring, self.judged.z).quantities
+        return focus(self.job.asked, self.judged.blurring(self.job.asked), self.judged.z).quantities
 
     @property
     def aims_at_rows(self) -> bool:

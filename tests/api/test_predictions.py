@@ -154,3 +154,22 @@ def switching(y):
 def test_inputs_that_cannot_be_predicted_are_refused(model, args, new, error, words):
     with pytest.raises(error, match=words):
         Predictions(FlatModel(model, args, None), new, None)
+
+
+def test_missing_inputs_are_refused_and_undefined_predictions_cannot_pass(judge):
+    with pytest.raises(ValueError, match="NaN, which leaves 1 of the predictions of 'y'"):
+        judge(predict_args=(np.array([[1.0, 1.0], [np.nan, 1.0]]),))
+    placeholders = {"predict_args": (LIKE_THE_DATA, np.full(5, np.nan))}
+    report = judge(**placeholders, derived=lambda draw: {"root": jnp.sqrt(-1 - draw["y"][0] ** 2)})
+    assert list(report.variance["verdict"]) == ["trustworthy"] * 5 + ["inconclusive"]
+
+
+def test_observations_are_data_only_where_the_new_inputs_do_not_reach_them():
+    def model(x, y, is_new):
+        collinear(x, y)
+        if is_new:
+            numpyro.sample("extra", dist.Normal())
+
+    flat, (x, y) = FlatModel(model, (*DATA, False), None), DATA
+    assert list(Predictions(flat, (x, y, True), None).sites) == ["extra"]
+    assert list(Predictions(flat, (-x, y, True), None).sites) == ["y", "extra"]

@@ -126,3 +126,44 @@ def test_nothing_is_left_out_unless_the_likelihood_can_stand_in():
     symmetry, z = searched(model)
     quantities, excused = focus(Quantities(symmetry.density), symmetry, z)
     assert (quantities.names, excused.tolist()) == (["z", "W", "noise"], [True] * 12 + [False])
+
+
+def signed_signal(is_new):
+    signal = np.vander(INPUTS, 3) @ normals("w", 3)
+    observe(signal**2)
+    if is_new:
+        numpyro.deterministic("signal", signal)
+
+
+def mixture(is_new, asks_for_one=False):
+    means = normals("means", 2)
+    both = dist.MixtureSameFamily(dist.Categorical(np.ones(2) / 2), dist.Normal(means, 0.1))
+    numpyro.sample("y", both, obs=TARGETS)
+    if is_new:
+        numpyro.sample("new", dist.Normal(means[0], 0.1) if asks_for_one else both)
+
+
+@pytest.mark.parametrize(
+    ("model", "new", "is_kept"),
+    [(signed_signal, (True,), False), (mixture, (True, True), False), (mixture, (True,), True)],
+)
+def test_predictions_that_depend_on_a_sign_or_a_label_undo_the_fold(model, new, is_kept):
+    symmetry, z = searched(model, False)
+    predictions = Predictions(symmetry.density.model, new, None)
+    asked = Quantities(symmetry.density, predictions=predictions)
+    assert (unseen_by(asked, symmetry, z[:4]) is not None) == is_kept
+
+
+def test_a_derived_quantity_is_never_left_out():
+    symmetry, z = searched(components, TABLE)
+    asked = Quantities(symmetry.density, derived=lambda draw: {"first": draw["W"][0, 0]})
+    quantities, excused = focus(asked, symmetry, z)
+    assert (quantities.names, excused.tolist()) == (["first", "y.loc"], [True] + [False] * 9)
+    assert Quantities(symmetry.density, "y.loc").names == ["y.loc"]
+
+
+@pytest.mark.parametrize(("spread", "is_traded"), [(0.1, False), (0.5, True)])
+def test_a_scale_that_the_prior_fixes_is_not_traded(spread, is_traded):
+    scale = np.random.default_rng(0).lognormal(0, spread, (500, 1))
+    values = {"U": np.ones(5) * scale, "W": np.ones(4) / scale}
+    assert searched(counts)[0].is_mostly_traded(values) == is_traded

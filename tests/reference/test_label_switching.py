@@ -53,8 +53,10 @@ def test_copies_fold_into_one_row(count):
 
 
 def test_folding_can_be_turned_off():
-    found = reference(mixture, model_args=(clusters(2).ravel(), 2), fold_relabellings=False)
-    np.testing.assert_allclose(found.modes["posterior_mass"], [0.5, 0.5], atol=0.01)
+    data = {"model_args": (clusters(2).ravel(), 2)}
+    folded = reference(mixture, **data)
+    result = compare(mixture, [AutoNormal], reference=folded, fold_relabellings=False, **data)
+    np.testing.assert_allclose(result["AutoNormal"].modes["posterior_mass"], [0.5, 0.5], atol=0.01)
 
 
 def test_hand_written_mixture_with_two_real_solutions():

@@ -111,6 +111,30 @@ def test_a_run_that_misses_an_answer_is_replaced_and_the_mode_is_weighed(rotated
     assert pickle.loads(pickle.dumps(report.reference)).assign(points).tolist() == [0, 1]
 
 
+def test_a_run_that_suits_one_question_is_probed_again_for_the_next(rotated):
+    own = dict(rotated.reference.samples)
+    own["a"] = np.random.default_rng(SEED).normal(2.995, 0.5 / 6, own["z"].shape[:2])
+    guide, data = fixed_guide(a=dist.Normal(2.995, 0.5 / 6), **FACTORS), {"model_args": (TABLE,)}
+    first = audit(factors.two_answers, guide, {}, reference=own, var_names="y.loc", **data)
+    assert "reference_corrected" not in codes(first)
+    again = audit(factors.two_answers, guide, {}, reference=first.reference, var_names="a", **data)
+    assert codes(again)[0] == "missed_mode"
+
+
+def test_a_run_is_replaced_if_a_listed_mode_differs_by_under_half_an_sd():
+    def model():
+        a = numpyro.sample("a", dist.Normal(0, 3))
+        numpyro.sample("square", dist.Normal(a**2, 0.5), obs=9.0)
+        numpyro.sample("b", dist.Normal(0.45 * (a < 0), 1))
+
+    rng = np.random.default_rng(SEED)
+    own = {"a": rng.normal(2.995, 0.5 / 6, (4, 1000)), "b": rng.normal(size=(4, 1000))}
+    guide = fixed_guide(a=dist.Normal(2.995, 0.5 / 6), b=dist.Normal())
+    report = audit(model, guide, {}, reference=own, var_names="b")
+    assert "reference_corrected" in codes(report)
+    assert_rows(report.variance, (0.225, np.hypot(1, 0.225)))
+
+
 def signs(count):
     square = numpyro.deterministic("square", (3 * normals("a", count)) ** 2)
     numpyro.sample("y", dist.Normal(square, 0.3), obs=np.full(count, 9.0))

@@ -29,6 +29,7 @@ from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
 from .basins import Basins, BasinState
 from .chains import Chains, ChainState
 from .masses import unweighed, weigh
+from .probes import objection_to
 from .tuning import improve, pace, tune, unvisited
 
 UNVISITED = Problem(
@@ -45,9 +46,14 @@ _NO_ROOM = 1.02  # the budget over what is spent, at which another round would a
 
 class Nuts(ReferenceMethod):
     name, title = "nuts", "NUTS"
-    doubt = ReferenceMethod.doubt + (
-        " Give nuts_reference a larger budget, or reparameterise the model."
-    )
+
+    def doubt(self, posterior: Posterior) -> str:
+        advice = (
+            "Ask about fewer rows, or give the model priors that tell its basins apart"
+            if posterior.unlisted and posterior.problems[0].code != DIVERGENCES.code
+            else "Give nuts_reference a larger budget, or reparameterise the model"
+        )
+        return f"{super().doubt(posterior)} {advice}."
 
     def prepare(self, density: Density) -> None:
         if density.dim > MAX_NUTS_LATENTS:
@@ -83,7 +89,12 @@ class Nuts(ReferenceMethod):
         ):
             return None
         budget = replace(posterior.budget, ess=min(posterior.budget.ess, RELIABLE_ESS))
-        found = _resumed(job, posterior.state, budget, 0)
+        if isinstance(state := posterior.state, BasinState):
+            basins = Basins(job, self, state)
+            if basins.is_new_question and objection_to(posterior.z, basins):
+                return None
+            state = basins.state
+        found = _resumed(job, state, budget, 0)
         return replace(found, budget=posterior.budget, replaced=posterior.replaced)
 
     def unknown_rows(self, posterior: Posterior, quantities: Quantities) -> np.ndarray | bool:
@@ -100,7 +111,7 @@ def from_scratch(job: Job, found: Modes, budget: Budget) -> Posterior:
     if found.unlisted is None:
         return tune_and_sample(Chains.start(job, found), budget)
     budget = budget.at_a_cost_of(np.inf)
-    return Basins.start(job, Nuts(), found, found.unlisted).sample(budget, budget.ess)
+    return Basins.start(job, Nuts(), found).sample(budget, budget.ess)
 
 
 def _resumed(job: Job, state: ChainState | BasinState, budget: Budget, wanted: float) -> Posterior:

@@ -45,7 +45,10 @@ class BasinState:
     symmetry: Symmetry | None
     num_starts: int
     frame: Gaussian  # for new chains
-    untried: np.ndarray  # points in further basins
+    points: np.ndarray  # in many basins
+    is_listed: bool  # whether those are all that the search could find
+    rows_there: np.ndarray | float = np.nan  # of the question that the chains were chosen for
+    untried: tuple[int, ...] = ()  # of the points
     walks: tuple[Walk, ...] = ()
     answers: Answers | None = None  # if basins differ and have been weighed
     masses: Masses = _ONE
@@ -64,6 +67,16 @@ class BasinState:
         return replace(self, walks=walks, tempered=None, open_rows=False)
 
 
+def _farthest_first(rows: np.ndarray) -> tuple[int, ...]:
+    """So that the points that differ most in the asked rows get the first chains."""
+    rows, order, distance = rows / spread(rows), [0], np.full(len(rows), np.inf)
+    for _ in rows[1:]:
+        distance = np.fmin(distance, np.abs(rows - rows[order[-1]]).max(axis=1))
+        distance[order] = -1
+        order.append(int(distance.argmax()))
+    return tuple(order)
+
+
 class Basins:
     """A `BasinState` at work. It lives for one call."""
 
@@ -74,23 +87,20 @@ class Basins:
         self._asked, excused = focus(job.asked, state.symmetry, some)
         self._is_judged = ~np.broadcast_to(excused, self._asked.at(some).shape[1])
         self._among = np.flatnonzero(self._is_judged)
+        rows = np.nan_to_num(self.rows(state.points, noisy=False))
+        self.is_new_question = not np.array_equal(rows, state.rows_there)
+        if self.is_new_question:
+            self.state = replace(state, rows_there=rows, untried=_farthest_first(rows))
 
     @classmethod
-    def start(cls, job: Job, method: ReferenceMethod, found: Modes, points: np.ndarray) -> Self:
-        """With no chains yet. The `points` that differ most in the asked rows get them first."""
-        frame = max(found.partition.shapes, key=lambda shape: shape.log_mass).gaussian
-        basins = cls(
-            job, method, BasinState(found.partition.symmetry, found.num_starts, frame, points)
-        )
-        rows = np.nan_to_num(basins.rows(points, noisy=False))
-        rows, order = rows / spread(rows), [0]
-        distance = np.full(len(points), np.inf)
-        for _ in points[1:]:
-            distance = np.fmin(distance, np.abs(rows - rows[order[-1]]).max(axis=1))
-            distance[order] = -1
-            order.append(int(distance.argmax()))
-        basins.state = replace(basins.state, untried=points[order])
-        return basins
+    def start(cls, job: Job, method: ReferenceMethod, found: Modes) -> Self:
+        """With no chains yet."""
+        shapes, is_listed = found.partition.shapes, found.unlisted is None
+        frame = max(shapes, key=lambda shape: shape.log_mass).gaussian
+        centres = np.array([shape.gaussian.loc for shape in shapes])
+        points = centres if found.unlisted is None else found.unlisted
+        state = BasinState(found.partition.symmetry, found.num_starts, frame, points, is_listed)
+        return cls(job, method, state)
 
     def rows(self, z: np.ndarray, *, noisy: bool = True) -> np.ndarray:
         """The asked rows that have a meaning, or else the log density."""
@@ -105,8 +115,8 @@ class Basins:
 
     def new_walks(self, count: int, spare: Sequence[np.ndarray] = ()) -> list[Walk]:
         """In untried basins, and at the `spare` points when those run out."""
-        untried = self.state.untried
-        self.state = replace(self.state, untried=untried[count:])
+        untried = self.state.points[list(self.state.untried)]
+        self.state = replace(self.state, untried=self.state.untried[count:])
         points = np.resize(np.vstack([untried, *spare]), (count, self.job.density.dim))
         return started(self.job, points, self.state.frame, self.state.symmetry)
 

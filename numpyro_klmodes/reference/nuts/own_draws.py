@@ -6,23 +6,21 @@ from typing import Any
 import numpy as np
 from arviz_stats.base import array_stats
 
-from ...effort import BASIN_CHAINS, NUM_CHAINS, OWN_RUN_ESS
+from ...effort import NUM_CHAINS, OWN_RUN_ESS
 from ...gaussian import Gaussian
 from ...model.density import Density
 from ...model.draws import read_draws
 from ...model.job import Job
 from ...montecarlo import effective_size, spread_effective_size
 from ...transport.choose import blank_transport
-from ..agreement import disagree, gaps
-from ..modes import Modes
 from ..posterior import Posterior, Request
 from ..problems import MAX_DIVERGENCE_RATE, Problem
 from . import Nuts, from_scratch, sample, searched
-from .answers import is_negligible
-from .basins import FIRST_LOOK, Basins
+from .basins import Basins
 from .chains import Chains
+from .probes import objection_to
 from .tuning import probe, unvisited
-from .walks import Walk, extended
+from .walks import Walk
 
 DIVERGED = Problem("divergences", "1 in {period:,.0f} of its transitions diverged")
 OUTSIDE_SUPPORT = Problem("outside_support", "some of its draws lie outside the model's support")
@@ -31,7 +29,6 @@ SEVERAL_MODES = Problem(
     "it visits {visited} of {count} modes, and chains weight modes by where they start, "
     "not by mass",
 )
-MISSED_BASIN = Problem("missed_basin", "a chain from another start disagrees with it on {row}")
 POOR_MIXING = Problem(
     "low_ess",
     "it is too short, or its chains disagree or mix poorly (ESS {ess:,.0f} and r̂ {rhat:.2f} on "
@@ -47,11 +44,6 @@ OTHER_DENSITY = Problem(
 _MIN_ESS = 200  # for the test below to have any power
 _MAX_SCORE_Z = 5.0  # standard errors, as there are two tests for each coordinate
 _HARMLESS_SHIFT, _HARMLESS_STRETCH = 0.2, 0.05  # sds, in the worst direction; of all variances
-_PROBES = (
-    (FIRST_LOOK, 6),
-    (FIRST_LOOK, 8),
-    (4 * FIRST_LOOK, 8),
-)  # draws and depth, while they differ
 
 
 class OwnDraws(Nuts):
@@ -76,12 +68,8 @@ class OwnDraws(Nuts):
         elif not np.isfinite(z).all():
             refusal = OUTSIDE_SUPPORT
         elif found.unlisted is not None or (modes > 1 and job.asked.restricted):
-            basins = Basins.start(job, Nuts(), found, _points(found))
-            if not (
-                refusal := _adopt_unlisted(
-                    basins, z, BASIN_CHAINS if found.unlisted is not None else modes
-                )
-            ):
+            basins = Basins.start(job, Nuts(), found)
+            if not (refusal := _adopt_unlisted(basins, z)):
                 return basins.sample(own, 0)
         elif modes > 1:
             visited = len(np.unique(found.partition.assign(z).labels))
@@ -89,11 +77,6 @@ class OwnDraws(Nuts):
         elif not (refusal := _adopt(chains := Chains.start(job, found), z)):
             return sample(chains, own, 0)
         return replace(from_scratch(job, found, budget), replaced=refusal)
-
-
-def _points(found: Modes) -> np.ndarray:
-    centres = [shape.gaussian.loc for shape in found.partition.shapes]
-    return np.array(centres) if found.unlisted is None else found.unlisted
 
 
 def _adopt(chains: Chains, z: np.ndarray) -> Problem | None:
@@ -112,23 +95,15 @@ def _adopt(chains: Chains, z: np.ndarray) -> Problem | None:
     return UNVISITED(share=share, site=job.density.model.site_at(coordinate)) if share else None
 
 
-def _adopt_unlisted(basins: Basins, z: np.ndarray, probes: int) -> Problem | None:
-    """Likewise, if short chains from so many other basins agree with them on the asked rows."""
+def _adopt_unlisted(basins: Basins, z: np.ndarray) -> Problem | None:
+    """Likewise, if short chains from other basins agree with them on the asked rows."""
     job, rows = basins.job, basins.rows(z)
     log_p, gradients = job.density.with_gradients(z)
     frame = basins.state.frame.mean_field()
     if refusal := _poor_mixing(rows, basins.row_names) or _other_density(frame, z, gradients):
         return refusal
-    doubters, rows = basins.new_walks(probes), rows[:: max(len(rows) // 1000, 1)]
-    for count, depth in _PROBES:
-        doubters = extended(job, [walk.last(0) for walk in doubters], [count] * probes, depth)
-        doubters = [
-            walk
-            for walk in doubters
-            if disagree(rows, basins.rows(walk.z)) and not is_negligible(job, [walk.z, z])[0]
-        ]
-    if doubters:
-        return MISSED_BASIN(row=basins.row_names[gaps(rows, basins.rows(doubters[0].z)).argmax()])
+    if refusal := objection_to(z, basins):
+        return refusal
     for own in np.split(np.arange(len(z)), NUM_CHAINS):
         walk = Walk(blank_transport(job.density), z[own[-1]], z[own], log_p[own])
         basins.walks.append(walk.rescaled(job, walk.z[-200:], basins.state.symmetry))
