@@ -65,12 +65,25 @@ PRIOR_DRAWS = Allowance(3e7, 256, 4096, 2**21)  # the pool that starts come from
 STARTS = Allowance(3e7, Allowance(1e8, 16, 64), 1024)  # from which the first climb's is chosen
 CLIMBS = Allowance(4e6, Allowance(1e8, 2, 6), 20)  # in a round, from each kind of start
 BASIN_CLIMBS = Allowance(2e6, 8, 24)  # from whose ends chains start, where modes are not listed
+COSTLY_CLIMBS = 3  # in a round, where each takes a walk or a redraw of all units
 CLIMB_EVALUATIONS = 300  # a climb that needs more is taken to have no peak
 SCREENED = Allowance(4e8, Allowance(1e9, 32, 256), 2**17, 2**21)  # points in a round
 VALLEY_DRAWS = Allowance(1e6, 1, 4096)  # for the ELBO on the way between two candidates
 RECURRENCES = Allowance(3e7, 64, 2048)  # far points, at which a periodic mode may come back
 WALL_PROBES = Allowance(3e8, 32, 512, 2**21)  # steps from the draws, in search of NaN
 WALL_ORIGINS = Allowance(1e8, 8, 64)  # draws beyond a wall that are traced back to it
+
+# The search by block
+BLOCK_SEARCHES = 8  # from one mode after another
+MAX_UNIT, MAX_UNIT_LINKS, MAX_LAYERS_OF_UNITS = 8, 64, 8  # a unit's coordinates; those they touch
+LINK_PROBES = Allowance(2e9, 0, 2 * MAX_NUTS_LATENTS)  # gradients, to find the units
+REDRAWS = Allowance(1e7, 8, 32)  # of every unit
+LISTED_COMBINATIONS = Allowance(_FREE, 4, 64, 256)  # of the units' modes; more make a product
+SCAN_PILOT, SCAN_REFINEMENTS = 32, 16  # points of a coordinate's first grid; rounds after it
+SCANNED_COORDINATES = Allowance(1e9, 0, 256)
+SCAN_POINTS = Allowance(1e10, 256, 2**21)  # of one grid
+SCAN_CLIMBS = Allowance(3e6, 4, 256)  # from its peaks, by each of two rankings
+DEEP_STARTS = Allowance(3e6, 2, 8)  # poor ends that are improved block by block
 
 # Gaussian fits
 FIT_ROUNDS, MINOR_ROUNDS = 40, 6  # the second for a far worse optimum of a costly model
@@ -96,7 +109,6 @@ DRIVER_DRAWS = Allowance(2e8, 400, 2000, 2**20)  # in which a finding looks for 
 SCOUTING_DRAWS = 6  # for each dimension
 EXPLORATIONS, SCOUTED_STOPS = 3, 32  # sets of walks; and stops around the last
 PEAK_STOPS, RETURNING_STOPS = 30, 8  # on the way to their start; and back there from a climb
-SCOUTED_CLIMBS = 3  # in a round, as each then takes those
 WALK_STOPS = 10  # in each direction along a driver, which reach 50 sds
 CORRECTIONS = 3  # of the other drivers, at one stop
 PEAK_EVALUATIONS = 20  # of the gradient, for each of those
@@ -115,6 +127,7 @@ BASIN_CHAINS = 8  # a multiple of NUM_CHAINS
 BASIN_CLIMB_EVALUATIONS = 80  # as warm-up does the rest
 MANY_MODES = 12  # from which those that agree on the asked rows are not listed
 TEMPERED_RUNS, MAX_TEMPERATURES = 8, 400  # independent runs, whose spread is the error
+TEMPERINGS = Allowance(5e4, 0, 1)  # of a search, which a costly model cannot afford
 TEMPERED_BATCHES = 4  # of so many runs, at most
 TEMPERED_PARTICLES = Allowance(2e6, 32, 256)  # in each
 

@@ -6,11 +6,15 @@ import numpy as np
 import pandas as pd
 
 from ..montecarlo import Estimate
+from ..reference.ambiguous import Ambiguous
 from ..results.verdicts import with_error
 from .base import Check, Context, Fault, Measurement
-from .pairing import Pairing
+from .pairing import Pairing, with_guide_mass
+from .parts import listed
 
 _CAPTURED_SHARE = 0.9  # of the guide, from which it is said to sit on one mode
+_COMMON = 0.05  # and from which a combination is counted apart
+_NAMED = 4  # units
 
 
 def captured_mode(modes: pd.DataFrame) -> int | None:
@@ -18,12 +22,28 @@ def captured_mode(modes: pd.DataFrame) -> int | None:
     return top if modes["guide_mass"].iloc[top] >= _CAPTURED_SHARE else None
 
 
+def _combinations(pair: Pairing) -> tuple[pd.DataFrame, np.ndarray]:
+    """Those of the units' modes that the guide is often in, and then all the rest as one."""
+    units = Ambiguous((tuple(pair.telling_units),))
+    ours, theirs = (
+        np.c_[side.design.labels, units.labels(side.z)] for side in (pair.guide, pair.reference)
+    )
+    distinct, labels = np.unique(np.vstack([ours, theirs]), axis=0, return_inverse=True)
+    counts = np.bincount(labels[: len(ours)], minlength=len(distinct))
+    common = np.flatnonzero(counts > _COMMON * len(ours))
+    cells = np.full(len(distinct), len(common))
+    cells[common] = answers = np.arange(len(common))
+    members = 1.0 * (cells[labels[len(ours) :]] == np.c_[[*answers, len(common)]])
+    errors = pair.posterior.design.error_of_mean(members)[0].clip(1 / len(theirs))
+    table = pd.DataFrame({"posterior_mass": members.mean(axis=1), "posterior_mass_se": errors})
+    return with_guide_mass(table, cells[labels[: len(ours)]]), np.arange(len(table))
+
+
 def missed_mass(pair: Pairing) -> Estimate:
     """Among modes that agree on the asked rows, any will do."""
-    masses = pair.modes[["posterior_mass", "guide_mass"]].groupby(pair.answers).sum()
-    variances = (
-        (pair.modes[["posterior_mass_se", "guide_mass_se"]] ** 2).groupby(pair.answers).sum()
-    )
+    table, answers = _combinations(pair) if pair.telling_units else (pair.modes, pair.answers)
+    masses = table[["posterior_mass", "guide_mass"]].groupby(answers).sum()
+    variances = (table[["posterior_mass_se", "guide_mass_se"]] ** 2).groupby(answers).sum()
     modes = masses.join(variances**0.5)
     gap = (modes["posterior_mass"] - modes["guide_mass"]).to_numpy()
     errors = np.hypot(modes["posterior_mass_se"], modes["guide_mass_se"]).to_numpy()
@@ -43,7 +63,9 @@ def _measure(pair: Pairing) -> Measurement | None:
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     modes, missed = context.pair.modes, with_error(found.value[0], found.se[0])
-    if (mode := captured_mode(modes)) is not None:
+    if context.pair.telling_units:
+        what = "The guide lacks combinations of the modes of several units"
+    elif (mode := captured_mode(modes)) is not None:
         mass = modes["posterior_mass"].iloc[mode]
         what = f"The guide sits on mode {mode} of {len(modes)}, which holds {mass:.0%} of the mass"
     else:
@@ -52,9 +74,16 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
             f"The guide gives mode {worst.name} {worst['guide_mass']:.0%} where the posterior "
             f"has {worst['posterior_mass']:.0%}"
         )
-    yield Fault(
-        "missed_mode", f"{what}; it misses {missed}. {context.remedies['modes']}", is_cause=True
-    )
+    told = f"{what}; it misses {missed}.{_about_units(context.pair.units)}"
+    remedy = context.remedies["units" if context.pair.telling_units else "modes"]
+    yield Fault("missed_mode", f"{told} {remedy}", is_cause=True)
+
+
+def _about_units(table: pd.DataFrame) -> str:
+    gaps = (table["posterior_mass"] - table["guide_mass"]).clip(lower=0)
+    missed = gaps.groupby("unit").sum().sort_values(ascending=False)
+    named = [f"{share:.0%} of {unit}" for unit, share in missed.items() if share >= 0.005]
+    return f" By unit, it misses {listed(named[:_NAMED], len(named), ', ')}." * bool(named)
 
 
 MISSED_MASS = Check("missed_mass", "The missed mass in", _measure, _explain)

@@ -14,6 +14,8 @@ from ..model.identified import focus
 from ..model.quantities import Quantities
 from ..model.symmetry import Symmetry, inverse
 from ..montecarlo import Design
+from ..reference.agreement import disagree
+from ..reference.ambiguous import Unit
 from ..reference.posterior import Posterior
 from ..results.verdicts import Tolerances
 from .marginals import compare_sites, guide_columns_only
@@ -93,7 +95,26 @@ class Pairing:
 
     @property
     def modes_matter(self) -> bool:
-        return not self.quantities.restricted or bool(self.answers.any())
+        return not self.quantities.restricted or bool(self.answers.any() or self.telling_units)
+
+    @cached_property
+    def units(self) -> pd.DataFrame:
+        return self.posterior.unit_table(self.quantities, self.guide.z)
+
+    @cached_property
+    def telling_units(self) -> list[Unit]:
+        """Those of a product whose modes differ in the asked rows."""
+        units, z = self.posterior.ambiguous.units * self.posterior.is_product, self.posterior.z
+        if not (units and self.quantities.restricted):
+            return units
+        rows = self.quantities.at(z := z[:: max(len(z) // 4000, 1)], self.rng)
+        sides = (unit.labels(z[:, unit.coordinates]) == 0 for unit in units)
+        return [
+            unit
+            for unit, is_first in zip(units, sides, strict=True)
+            if min(is_first.sum(), (~is_first).sum()) > 1
+            and disagree(rows[is_first], rows[~is_first])
+        ]
 
     @property
     def is_whole(self) -> bool:

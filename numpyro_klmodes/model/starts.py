@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import effort
-from ..gaussian import Gaussian
+from ..gaussian import Gaussian, independent
 from .density import Density
 
 _MAX_LOG = 30.0  # bound on coordinates that are logarithms or logits
@@ -57,6 +57,14 @@ class Starts:
             self._prior_centre + spread * self._noise(count // 4),
         ]
         return np.concatenate([self._from_prior(count - sum(map(len, families))), *families])
+
+    def prior_of(self, index: int) -> np.ndarray:
+        """Sorted draws of one coordinate."""
+        return np.sort(self._prior[:, index])
+
+    def spanning(self) -> Gaussian:
+        """About as wide as the prior."""
+        return independent(self._prior_centre, self._prior_spread.clip(1e-100))
 
     def usable(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Up to `count` blind starts with a finite density and gradient, and the densities."""

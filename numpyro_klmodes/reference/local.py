@@ -17,10 +17,10 @@ from ..model.density import Density
 from ..model.job import Job
 from ..model.quantities import Quantities
 from ..montecarlo import khat_limit, smoothed_weights
-from .modes import Modes, find_modes
 from .partition import NOTABLE_SHARE, Masses, Partition, Shape
 from .posterior import Mode, Posterior, ReferenceMethod, Request, pool
 from .problems import Problem
+from .search import Modes, find_modes
 
 NO_OPTIMUM = Problem("no_optimum", "linear response found no proper optimum")
 HEAVY_WEIGHTS = Problem("heavy_weights", "importance sampling failed (k̂ {khat:.2f})")
@@ -81,7 +81,8 @@ class Local(ReferenceMethod):
             independent=True,
             budget=Budget(draws=size),
             symmetry=partition.symmetry,
-            num_starts=found.num_starts,
+            searched=found.searched,
+            ambiguous=found.ambiguous,
             solved=None if is_whole else solved,
             state=(),
         ).with_problems(found.problems or {str(doubt): doubt for doubt in doubts}.values())

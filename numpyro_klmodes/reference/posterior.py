@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from ..model.quantities import Quantities
 from ..model.symmetry import Symmetry
 from ..model.walls import breaks_down
 from ..montecarlo import Design, Estimate, spread_effective_size
+from ..results.reference import Searched
 from .agreement import classes_of
+from .ambiguous import NO_UNITS, Ambiguous
 from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Partition, Shape
 from .problems import CUT_OFF, IMPROPER, Problem
 
@@ -110,7 +112,8 @@ class Posterior:
     symmetry: Symmetry | None = None  # whose copies are folded into one labelling
     unlisted: Unlisted | None = None
     sound_for: tuple[str, ...] | None = None  # the rows that its ESS is about, if not every latent
-    num_starts: int = 0
+    searched: Searched = field(default_factory=Searched)
+    ambiguous: Ambiguous = NO_UNITS
     problems: tuple[Problem, ...] = ()  # every reason not to rely on the draws
     replaced: Problem | None = None  # why the user's own reference was not used
     solved: np.ndarray | None = None  # the coordinates whose spread is known, if not all
@@ -133,6 +136,11 @@ class Posterior:
     def fatal(self) -> Problem | None:
         """The problem that leaves it with no moments at all, if there is one."""
         return next((p for p in self.problems if p.code in (IMPROPER.code, CUT_OFF.code)), None)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether its one row of modes holds every combination of some units' modes."""
+        return bool(self.unlisted and self.ambiguous.units)
 
     @property
     def reasons(self) -> str:
@@ -183,6 +191,10 @@ class Posterior:
     def mode_table(self) -> pd.DataFrame:
         columns = {"posterior_mass": self.masses.shares, "posterior_mass_se": self.masses.share_se}
         return pd.DataFrame({**columns, "copies": self.copies}).rename_axis("mode")
+
+    def unit_table(self, asked: Quantities, guide: np.ndarray | None = None) -> pd.DataFrame:
+        names = asked.coordinate_labels() if self.ambiguous.units else np.empty(0)
+        return self.ambiguous.table(names, self.z, self.design, guide)
 
     def answers(self, asked: Quantities, rng: np.random.Generator) -> np.ndarray:
         """For each mode, its class: modes that agree on the asked rows give one answer."""

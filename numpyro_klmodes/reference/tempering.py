@@ -26,8 +26,15 @@ class _Particles(NamedTuple):
     slopes: np.ndarray  # of that
 
 
-def tempered(job: Job, base: Gaussian) -> np.ndarray | None:
-    """Equally weighted draws of independent runs, as (run, draw, coordinate); None if too slow."""
+class Tempered(NamedTuple):
+    """Independent runs."""
+
+    z: np.ndarray  # equally weighted within each, as (run, draw, coordinate)
+    log_evidence: np.ndarray  # of each
+
+
+def tempered(job: Job, base: Gaussian) -> Tempered | None:
+    """None if it would take too many steps."""
     rng, count = job.rng, effort.TEMPERED_PARTICLES(job.density)
 
     def at(z: np.ndarray) -> _Particles:
@@ -60,16 +67,19 @@ def tempered(job: Job, base: Gaussian) -> np.ndarray | None:
 
     with np.errstate(all="ignore"), job.progress("Tempering", "steps") as bar:
         particles, power, size = at(base.sample(rng, TEMPERED_RUNS * count)), 0.0, 0.3
+        log_evidence = np.zeros(TEMPERED_RUNS)
         for _ in range(effort.MAX_TEMPERATURES):
             gain = _next_gain(particles.excess, 1 - power)
-            rows = _resampled(rng, gain * particles.excess.reshape(TEMPERED_RUNS, count))
+            log_weights = gain * particles.excess.reshape(TEMPERED_RUNS, count)
+            log_evidence += special.logsumexp(log_weights, axis=1, b=1 / count)
+            rows = _resampled(rng, log_weights)
             power = 1.0 if gain == 1 - power else power + gain
             particles = _Particles(*(part[rows] for part in particles))
             for _ in range(_MOVES):
                 particles, size = move(particles, power, size)
             bar.update()
             if power == 1:
-                return particles.z.reshape(TEMPERED_RUNS, count, -1)
+                return Tempered(particles.z.reshape(TEMPERED_RUNS, count, -1), log_evidence)
     return None
 
 

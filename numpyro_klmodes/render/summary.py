@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..results.comparison import Comparison
 from ..results.fit import Fit
-from ..results.reference import Reference
+from ..results.reference import Reference, Searched
 from ..results.report import Report, as_judged
 from ..results.verdicts import Finding, Verdict, with_error
 
@@ -36,8 +36,6 @@ def _estimate(value: float | None, error: float | None) -> str:
 
 def _about(reference: Reference) -> str:
     size = f", ESS {reference.ess:,.0f}" if np.isfinite(reference.ess) else ""
-    basin = f"{reference.smallest_basin:.0%}"
-    search = f" A mode that attracts under {basin} of starts may have been missed."
     modes = _counted(len(reference.modes), "mode")
     if reference._chains:
         agreeing = "agreeing" if len(reference.modes) == 1 and reference.reliable else "separate"
@@ -46,8 +44,33 @@ def _about(reference: Reference) -> str:
         )
     if names := reference.sound_for:
         size += f" on {', '.join(names[:_MAX_ROWS])}{' and more' * (len(names) > _MAX_ROWS)}"
-    search = search if reference.num_starts else ""
-    return f"Reference: {reference._method_title}, {modes}{size}.{search}"
+    if units := len(reference.units.index.unique("unit")):
+        modes += f", {_counted(units, 'ambiguous unit')}"
+    return f"Reference: {reference._method_title}, {modes}{size}.{_searched(reference.searched)}"
+
+
+def _searched(searched: Searched) -> str:
+    share, evidence = (
+        float(searched.unseen_share),
+        (searched.log_evidence, searched.log_evidence_se),
+    )
+    unseen = f" ({share:.0%} alone in their basin)" * (share > 0)
+    ways = {
+        _counted(searched.starts, "blind start") + unseen: searched.starts,
+        f"redraws of {_counted(searched.units, 'unit')}": searched.units,
+        f"scans of {_counted(searched.coordinates, 'coordinate')}": searched.coordinates,
+        f"tempering (log evidence {_estimate(*evidence)})": np.isfinite(evidence[0]),
+    }
+    taken = ", ".join(way for way, was_taken in ways.items() if was_taken)
+    return f"\nModes were sought by {taken}." if taken else ""
+
+
+def _unit_rows(units: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """The most ambiguous units."""
+    if len(units):
+        names = units["posterior_mass"].groupby("unit").max().nsmallest(_MAX_MODES).index
+        shown = units.loc[names]
+        yield shown.set_axis([f"{unit}, mode {mode}" for unit, mode in shown.index])
 
 
 def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.DataFrame:
@@ -96,6 +119,7 @@ def _(report: Report) -> Iterator[Block]:
         yield "* Heavy tails: the ratio is of 95% widths, and the shift is of trimmed means."
     if len(report.modes) > 1:
         yield _mode_rows(report.modes, report.reference, _MAX_MODES)
+    yield from _unit_rows(report.units)
     causes = [f"{name} {value:,.2f}" for name, value in report.kl.causes.items() if value >= 0.005]
     why = (
         f", as {report.kl.why_shape}" if report.kl.why_shape and "shape" in report.kl.causes else ""
@@ -155,4 +179,5 @@ def _(reference: Reference) -> Iterator[Block]:
     yield f"Reference posterior: {state}, log evidence {evidence}"
     yield from (Finding("problem", f"{problem}.") for problem in reference.problems)
     yield _mode_rows(reference.modes, reference, 2 * _MAX_ROWS)
+    yield from _unit_rows(reference.units)
     yield _about(reference)

@@ -10,6 +10,32 @@ from .display import Displayed
 from .labels import to_datatree
 
 
+@dataclass(frozen=True)
+class Searched:
+    """What the search for modes covered. What it did not do or measure is 0 or NaN.
+
+    Attributes
+    ----------
+    starts, unseen_share
+        Blind starts that were followed to their end, and the estimated share of further ones
+        that would end in a basin not yet seen, however poor.
+    units
+        Blocks of coordinates, such as the entries of a plate, that were each redrawn.
+    coordinates, points
+        Those that were scanned across their priors, and the points that took.
+    log_evidence, log_evidence_se
+        By tempering from the prior, which knows nothing of the modes.
+    """
+
+    starts: int = 0
+    unseen_share: float = np.nan
+    units: int = 0
+    coordinates: int = 0
+    points: int = 0
+    log_evidence: float = np.nan
+    log_evidence_se: float = np.nan
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Reference(Displayed):
     """Draws from the posterior, with its modes in their true proportions.
@@ -31,8 +57,10 @@ class Reference(Displayed):
         The least effective sample size of any latent scalar or its squared deviations.
     sound_for
         If not None, `ess` and `problems` are about these quantities alone.
-    num_starts
-        Blind starts that the mode search followed.
+    units
+        One row for each mode of each unit that is ambiguous on its own, with its mass.
+    searched
+        What the search for modes covered.
     method
         "nuts" or "local".
     """
@@ -44,7 +72,8 @@ class Reference(Displayed):
     log_evidence_se: float
     problems: tuple[str, ...]
     ess: float
-    num_starts: int
+    units: pd.DataFrame
+    searched: Searched
     method: str
     sound_for: tuple[str, ...] | None
     coords: dict[str, Any]
@@ -56,6 +85,10 @@ class Reference(Displayed):
     @property
     def reliable(self) -> bool:
         return not self.problems
+
+    @property
+    def num_starts(self) -> int:
+        return self.searched.starts
 
     @property
     def smallest_basin(self) -> float:

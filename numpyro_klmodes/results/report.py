@@ -86,6 +86,8 @@ class Report(Displayed):
         One row per scalar on the constrained scale.
     modes
         The reference's table, with `guide_mass` and `captured`.
+    units
+        One row for each mode of each unit that is ambiguous on its own, with both masses.
     captured_mode
         The mode that holds at least 90% of the guide, if one does.
     missed_mass, missed_mass_se
@@ -107,6 +109,7 @@ class Report(Displayed):
     checks: pd.DataFrame
     variance: pd.DataFrame
     modes: pd.DataFrame
+    units: pd.DataFrame
     captured_mode: int | None
     missed_mass: float
     missed_mass_se: float
@@ -165,6 +168,8 @@ class Report(Displayed):
                 "checks": self.checks.to_dict("index"),
                 "variance": self.variance.to_dict("index"),
                 "modes": self.modes.to_dict("records"),
+                "units": self.units.reset_index().to_dict("records"),
+                "searched": asdict(self.reference.searched),
                 "worst_direction": self.worst_direction.to_dict(),
                 "kl": asdict(self.kl),
                 "tolerances": asdict(self.tolerances),

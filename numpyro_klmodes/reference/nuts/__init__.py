@@ -22,10 +22,10 @@ from ...model.job import Job
 from ...model.quantities import Quantities
 from ...transport.choose import blank_transport
 from ..kernel import kernel_for
-from ..modes import Modes, find_modes
 from ..partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Masses
 from ..posterior import Posterior, ReferenceMethod, Request, pool
 from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
+from ..search import Modes, find_modes
 from .basins import Basins, BasinState
 from .chains import Chains, ChainState
 from .masses import unweighed, weigh
@@ -36,7 +36,12 @@ UNVISITED = Problem(
     "unvisited_tail", "NUTS seldom reached a tail of {site} that holds {share:.1%} of the mass"
 )
 UNCERTAIN_MASSES = Problem("uncertain_masses", "mode masses are uncertain by {error:.2f}")
+MISSING_MASS = Problem(
+    "missing_mass",
+    "by the evidence from tempering, about {share:.0%} of the mass lies outside the modes found",
+)
 
+_HARMLESS_GAP = 0.03  # nats of evidence
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
 _GROWTH = 3  # of the sample, at most, between two looks at it
 _LONG_RUN = 600.0  # seconds
@@ -85,7 +90,9 @@ class Nuts(ReferenceMethod):
         if is_whole or posterior.fatal:
             return posterior
         if (unlisted := posterior.unlisted) and (
-            unlisted.assign or posterior.problems or not (unlisted.symmetry or job.asked.restricted)
+            unlisted.assign
+            or posterior.problems
+            or not (unlisted.symmetry or posterior.is_product or job.asked.restricted)
         ):
             return None
         budget = replace(posterior.budget, ess=min(posterior.budget.ess, RELIABLE_ESS))
@@ -179,6 +186,7 @@ def sample(chains: Chains, budget: Budget, wanted: float) -> Posterior:
             wanted = max(1.05 * wanted, len(posterior.z) * min(1.1 * shortfall, _GROWTH))
     problems = *chains.found.problems, *_problems(chains, posterior, masses)
     masses = posterior.masses if several else weigh(chains)
+    problems += tuple(_missing_mass(replace(posterior, masses=masses)))
     return replace(posterior, masses=masses, state=chains.state(is_spent=is_spent)).with_problems(
         problems
     )
@@ -200,7 +208,8 @@ def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
         sound_for=tuple(asked.names) if asked.restricted else None,
         budget=budget,
         symmetry=chains.partition.symmetry,
-        num_starts=chains.found.num_starts,
+        searched=chains.found.searched,
+        ambiguous=chains.found.ambiguous,
     )
 
 
@@ -214,6 +223,13 @@ def _problems(chains: Chains, posterior: Posterior, masses: Masses) -> Iterator[
     yield from _unvisited(chains, masses)
     if (error := posterior.masses.share_se.max()) > _RELIABLE_MASS_SE:
         yield UNCERTAIN_MASSES(error=error)
+
+
+def _missing_mass(posterior: Posterior) -> Iterator[Problem]:
+    searched, (found, error) = posterior.searched, posterior.log_evidence
+    gap = searched.log_evidence - found
+    if gap - 3 * np.hypot(searched.log_evidence_se, error) > _HARMLESS_GAP:
+        yield MISSING_MASS(share=-np.expm1(-gap))
 
 
 def _unvisited(chains: Chains, masses: Masses) -> Iterator[Problem]:

@@ -13,7 +13,7 @@ from ...model.quantities import Quantities
 from ...model.symmetry import Symmetry
 from ..agreement import gaps
 from ..partition import NO_MODE, Masses, Partition, Shape
-from ..search import NEGLIGIBLE
+from ..search.candidates import NEGLIGIBLE
 from ..tempering import tempered
 
 _TELLING_ROWS, _DOF = 4, 10.0  # for each basin; and of the Student-t that stands for it
@@ -98,7 +98,7 @@ def weighed(
     while len(batches) < effort.TEMPERED_BATCHES:
         if (batch := tempered(job, base)) is None:
             return None
-        batches.append(batch)
+        batches.append(batch.z)
         ends = np.vstack([*(runs := np.concatenate(batches))])
         if density.log_density(ends).max() < highest:
             return None

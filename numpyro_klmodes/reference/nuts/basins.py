@@ -18,10 +18,11 @@ from ...model.identified import focus
 from ...model.job import Job
 from ...model.symmetry import Symmetry
 from ..agreement import classes_of, gaps
-from ..modes import Modes
+from ..ambiguous import NO_UNITS, Ambiguous
 from ..partition import Masses, Shape
 from ..posterior import Mode, Posterior, ReferenceMethod, Unlisted, pool
 from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
+from ..search import Modes
 from .answers import Answers, is_negligible, weighed
 from .chains import TARGET_ACCEPTS
 from .walks import Walk, extended, started
@@ -42,11 +43,9 @@ _ONE = Masses(np.zeros(1), np.zeros(1), is_absolute=False)
 class BasinState:
     """All that it takes to sample on."""
 
-    symmetry: Symmetry | None
-    num_starts: int
+    found: Modes
     frame: Gaussian  # for new chains
     points: np.ndarray  # in many basins
-    is_listed: bool  # whether those are all that the search could find
     rows_there: np.ndarray | float = np.nan  # of the question that the chains were chosen for
     untried: tuple[int, ...] = ()  # of the points
     walks: tuple[Walk, ...] = ()
@@ -55,6 +54,15 @@ class BasinState:
     tempered: np.ndarray | None = None  # draws, if they are too many to list
     open_rows: np.ndarray | bool = False  # which depend on weights that are unknown
     is_spent: bool = False
+
+    @property
+    def symmetry(self) -> Symmetry | None:
+        return self.found.partition.symmetry
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the points are all that the search could find."""
+        return self.found.unlisted is None
 
     @property
     def is_open(self) -> bool:
@@ -95,12 +103,11 @@ class Basins:
     @classmethod
     def start(cls, job: Job, method: ReferenceMethod, found: Modes) -> Self:
         """With no chains yet."""
-        shapes, is_listed = found.partition.shapes, found.unlisted is None
+        shapes = found.partition.shapes
         frame = max(shapes, key=lambda shape: shape.log_mass).gaussian
         centres = np.array([shape.gaussian.loc for shape in shapes])
         points = centres if found.unlisted is None else found.unlisted
-        state = BasinState(found.partition.symmetry, found.num_starts, frame, points, is_listed)
-        return cls(job, method, state)
+        return cls(job, method, BasinState(found, frame, points))
 
     def rows(self, z: np.ndarray, *, noisy: bool = True) -> np.ndarray:
         """The asked rows that have a meaning, or else the log density."""
@@ -118,7 +125,11 @@ class Basins:
         untried = self.state.points[list(self.state.untried)]
         self.state = replace(self.state, untried=self.state.untried[count:])
         points = np.resize(np.vstack([untried, *spare]), (count, self.job.density.dim))
-        return started(self.job, points, self.state.frame, self.state.symmetry)
+        return started(self.job, points, self.state.frame, self.state.symmetry, self._jumps)
+
+    @property
+    def _jumps(self) -> Ambiguous:
+        return NO_UNITS if self.state.is_listed else self.state.found.ambiguous
 
     def sample(self, budget: Budget, wanted: float) -> Posterior:
         """From `wanted` draws on, until the chains agree and mix, or the budget is spent."""
@@ -241,13 +252,14 @@ class Basins:
             independent=False,
             judged=self.rows,
             budget=budget,
-            num_starts=self.state.num_starts,
+            searched=self.state.found.searched,
+            ambiguous=self._jumps,
             unlisted=Unlisted(self.state.symmetry, answers, len(self.walks)),
             sound_for=tuple(self._asked.names),
         )
 
     def _problems(self, posterior: Posterior) -> Iterator[Problem]:
-        yield from self._disagreement
+        yield from (*self.state.found.problems, *self._disagreement)
         if not self._disagreement and posterior.ess < (
             needed := min(RELIABLE_ESS, posterior.budget.ess)
         ):

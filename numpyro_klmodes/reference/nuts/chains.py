@@ -24,9 +24,9 @@ from ..kernel import (
     kernel_for,
     quarter_turn_depth,
 )
-from ..modes import Modes
 from ..partition import Partition, Shape, degrees_of_freedom
 from ..posterior import Mode
+from ..search import Modes
 
 TARGET_ACCEPTS = (0.8, 0.9, 0.96, 0.99)  # at first, and after each bout of doubt
 _EACH = range(NUM_CHAINS)

@@ -29,6 +29,9 @@ SEVERAL_MODES = Problem(
     "it visits {visited} of {count} modes, and chains weight modes by where they start, "
     "not by mass",
 )
+AMBIGUOUS_UNITS = Problem(
+    SEVERAL_MODES.code, "{count} units have several modes each, between which chains do not move"
+)
 POOR_MIXING = Problem(
     "low_ess",
     "it is too short, or its chains disagree or mix poorly (ESS {ess:,.0f} and r̂ {rhat:.2f} on "
@@ -67,6 +70,8 @@ class OwnDraws(Nuts):
             refusal: Problem | None = DIVERGED(period=1 / self._divergence_rate)
         elif not np.isfinite(z).all():
             refusal = OUTSIDE_SUPPORT
+        elif found.unlisted is not None and found.ambiguous.units:
+            refusal = AMBIGUOUS_UNITS(count=len(found.ambiguous.units))
         elif found.unlisted is not None or (modes > 1 and job.asked.restricted):
             basins = Basins.start(job, Nuts(), found)
             if not (refusal := _adopt_unlisted(basins, z)):

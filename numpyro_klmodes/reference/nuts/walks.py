@@ -12,12 +12,14 @@ from ...model.job import Job
 from ...model.symmetry import Symmetry
 from ...transport.choose import first_transport, local_transport
 from ...transport.stages import Transport
+from ..ambiguous import NO_UNITS, Ambiguous
 from ..kernel import Segment, first_step_size, kernel_for
 from .chains import TARGET_ACCEPTS
 
 DEPTH = 8  # longer paths only travel along directions that the data do not see
 _WINDOWS, _WINDOW_DEPTH = (15, 25, 40), 6  # of warm-up, after each of which scales are fitted
 _COPIES = 400  # of the draws, to which those are fitted
+_LAP = 8  # draws after which a chain goes on from where its units have jumped
 _LAST_WINDOW = 30  # for the step size alone
 
 
@@ -33,10 +35,11 @@ class Walk:
     slowdowns: int = 1
     divergences: int = 0
     gradients: int = 0  # spent, on warm-up too
+    jumps: Ambiguous = NO_UNITS
 
     @classmethod
-    def at(cls, position: np.ndarray, transport: Transport) -> "Walk":
-        return cls(transport, position, np.empty((0, len(position))), np.empty(0))
+    def at(cls, position: np.ndarray, transport: Transport, jumps: Ambiguous) -> "Walk":
+        return cls(transport, position, np.empty((0, len(position))), np.empty(0), jumps=jumps)
 
     def last(self, count: int) -> "Walk":
         """With only so many of its draws."""
@@ -47,9 +50,14 @@ class Walk:
     def rescaled(self, job: Job, z: np.ndarray, symmetry: Symmetry | None) -> "Walk":
         """With scales that suit these draws in any labelling, since idle units may come to life."""
         z = symmetry.copies_of(z, _COPIES) if symmetry else z
-        transport = (
-            local_transport(job.density, z, symmetry.sites if symmetry else ()) or self.transport
+        roaming = {job.density.model.site_at(i) for u in self.jumps.units for i in u.coordinates}
+        roaming.update(symmetry.sites if symmetry else ())
+        z = (
+            self.jumps.shuffled(job.rng, np.resize(z, (_COPIES, z.shape[1])))
+            if self.jumps.units
+            else z
         )
+        transport = local_transport(job.density, z, roaming) or self.transport
         return replace(self, transport=transport, step_size=None)
 
 
@@ -75,11 +83,14 @@ def _run(
     return nuts.side_by_side(run, range(len(walks)), job.rng.spawn(len(walks)))
 
 
-def started(job: Job, points: np.ndarray, frame: Gaussian, symmetry: Symmetry | None) -> list[Walk]:
-    """`frame` gives the first scales."""
-    frames = (frame.mean_field().at(point) for point in points)
-    transports = [first_transport(job.density, job.rng, each) for each in frames]
-    walks = list(map(Walk.at, points, transports))
+def started(
+    job: Job, points: np.ndarray, frame: Gaussian, symmetry: Symmetry | None, jumps: Ambiguous
+) -> list[Walk]:
+    """`frame` gives the first scales. Units begin in any mode, so that a stuck one shows."""
+    walks = [
+        Walk.at(point, first_transport(job.density, job.rng, frame.mean_field().at(point)), jumps)
+        for point in jumps.shuffled(job.rng, points)
+    ]
     for count in _WINDOWS:
         found = _run(job, walks, [count] * len(walks), True, depth=_WINDOW_DEPTH)
         walks = [walk.rescaled(job, made.z[count // 3 :], symmetry) for walk, made in found]
@@ -101,13 +112,20 @@ def extended(
     found = _run(job, [walks[i] for i in untuned], counts, True, depth=_WINDOW_DEPTH)
     for index, (walk, segment) in zip(untuned, found, strict=True):
         walks[index] = replace(walk, step_size=StepSize.of(np.exp(segment.step_size.log_average)))
-    counts = [lengths[i] - len(walks[i].z) for i in short]
-    found = _run(job, [walks[i] for i in short], counts, False, depth=depth, on_draws=on_draws)
-    for index, (walk, segment) in zip(short, found, strict=True):
-        walks[index] = replace(
-            walk,
-            z=np.vstack([walk.z, segment.z]),
-            log_p=np.append(walk.log_p, segment.log_p),
-            divergences=walk.divergences + segment.divergences,
-        )
+    while short := [i for i in short if len(walks[i].z) < lengths[i]]:
+        jumps = walks[short[0]].jumps
+        counts = [
+            min(lengths[i] - len(walks[i].z), _LAP if jumps.units else lengths[i]) for i in short
+        ]
+        found = _run(job, [walks[i] for i in short], counts, False, depth=depth, on_draws=on_draws)
+        made = (np.concatenate([segment[part] for _, segment in found]) for part in (0, 1))
+        z, log_p = (np.split(each, np.cumsum(counts)[:-1]) for each in jumps.jumped(job, *made))
+        for index, (walk, segment), own, heights in zip(short, found, z, log_p, strict=True):
+            walks[index] = replace(
+                walk,
+                position=own[-1],
+                z=np.vstack([walk.z, own]),
+                log_p=np.append(walk.log_p, heights),
+                divergences=walk.divergences + segment.divergences,
+            )
     return walks

@@ -7,23 +7,25 @@ a landmark, and each new landmark seeds a Gaussian that is converged on the ELBO
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from .. import effort
-from ..gaussian import Gaussian, independent
-from ..gaussian.climb import climb
-from ..gaussian.converge import explore
-from ..gaussian.fit import same_optimum
-from ..gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
-from ..model.identified import unseen_by
-from ..model.job import Job
-from ..model.starts import Starts
-from ..model.symmetry_search import find_symmetry
-from ..transport.scouting import Scouted, scout
+from ... import effort
+from ...gaussian import Gaussian, independent
+from ...gaussian.climb import climb
+from ...gaussian.converge import explore
+from ...gaussian.fit import same_optimum
+from ...gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
+from ...model.identified import unseen_by
+from ...model.job import Job
+from ...model.starts import Starts
+from ...model.symmetry_search import find_symmetry
+from ...transport.scouting import Scouted, scout
+from ..ambiguous import NO_UNITS, Ambiguous
+from ..partition import Shape
+from .blocks import Blocks
 from .improper import runaway_sites
-from .partition import Shape
 
 NEGLIGIBLE = 12.0  # nats below the best mode
 _FLAT = 0.02  # slope, in sds, that counts as a peak
@@ -31,6 +33,18 @@ _SMOOTHING_COST = 8 / 3  # of a climb, relative to a plain one
 _VALLEY = 0.3  # nats of ELBO
 _SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in squared sds
 _SURPRISE = 2.0  # nats above what the known modes explain
+_LOW_SUMMITS, _WIDER = 4, 3.0  # of scans, that are followed anyway; nats that others may gain
+_WORTH_BLOCKS = 3.0  # nats below the best, down to which a mode is searched from
+
+
+@dataclass(frozen=True, eq=False)
+class Landmark:
+    """Where a climb has ended."""
+
+    point: np.ndarray
+    height: float
+    frame: Gaussian  # of the optimum that it leads to, unless it is hopeless
+    is_hopeless: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,20 +56,31 @@ class Candidate(Shape):
 
 
 class Search:
-    """Finds the first candidate when made, and further ones with each `next_round`."""
+    """Finds the first candidate when made, and further ones with each `next_round`.
+
+    Attributes
+    ----------
+    arrivals
+        The end of each blind start that could be followed.
+    ambiguous, is_product
+        The best mode's units that have other modes; and whether those are too many to list.
+    """
 
     def __init__(self, job: Job, *, may_scout: bool = True) -> None:
         self._density, self._rng = density, rng = job.density, job.rng
-        self._starts, dim = Starts(density, rng), density.dim
+        self._job, self.starts, dim = job, Starts(density, rng), density.dim
         self._draws = matched_noise(rng, enough_draws(dim), dim)
         self._few_draws = matched_noise(rng, FEW_DRAWS, dim)
-        self._landmarks: list[tuple[np.ndarray, float, Gaussian]] = []
+        self._landmarks: list[Landmark] = []
         self._smooth = False
         self._leads_into_funnel: Callable[[np.ndarray], bool] = lambda z: False
         self.candidates: list[Candidate] = []
-        self.num_starts = 0  # blind starts that were followed to their end
+        self.arrivals: list[Landmark] = []
+        self.num_starts, self.ambiguous, self.is_product = 0, NO_UNITS, False
+        self._searched: set[Gaussian] = set()  # by block, or only another's combination
+        self._block_searches = 0
         self.runaway_sites: list[str] = []
-        z, log_p = self._starts.usable(effort.STARTS(density))
+        z, log_p = self.starts.usable(effort.STARTS(density))
         self.symmetry = find_symmetry(density, z, log_p) if job.fold_relabellings else None
         if self.symmetry and job.question:
             self.symmetry = unseen_by(job.question, self.symmetry, z[np.argsort(-log_p)[:4]])
@@ -89,20 +114,83 @@ class Search:
                 Candidate(found.gaussian, found.log_mass, slack=slack, scouted=found)
             ]
 
+    def leads_to_a_mode(self, landmark: Landmark) -> bool:
+        poor = (c.gaussian for c in self.candidates if not self.matters(c))
+        return not (landmark.is_hopeless or any(landmark.frame is each for each in poor))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        best, left_out = self.best.gaussian, self.symmetry.sites if self.symmetry else ()
+        return Blocks(self._job, self.starts, best.loc, best.conditional_sd, left_out)
+
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
+        self.by_block(hints)
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
-        count = min(count, effort.SCOUTED_CLIMBS) if self.best.scouted else count
+        is_costly = self.best.scouted or (self.blocks.has_rugged_units and self._density.dim > 8)
+        count = min(count, effort.COSTLY_CLIMBS) if is_costly else count
         for start in hints[:: 4 if count < 6 else 1]:
-            self._follow(start)
-        for start in self._starts.usable(count)[0]:
-            self.num_starts += self._follow(start)
+            self.follow(start)
+        arrivals = list(filter(None, map(self.follow, self.starts.usable(count)[0])))
+        self.arrivals += arrivals
+        self.num_starts += len(arrivals)
         for start in self._surprises(count):
-            self._follow(start)
+            self.follow(start)
+        self.by_block(hints)
+
+    def by_block(self, hints: Sequence[np.ndarray] = ()) -> None:
+        """From the best modes, as long as that brings better ones."""
+        while self._block_searches < effort.BLOCK_SEARCHES and not self.runaway_sites:
+            is_early = self._block_searches < effort.BLOCK_SEARCHES / 2
+            floor = self.best.log_mass - _WORTH_BLOCKS * is_early
+            waiting = [c for c in self.candidates if c.gaussian not in self._searched]
+            if (origin := max(waiting, key=lambda c: c.log_mass, default=None)) is None:
+                break
+            if origin.log_mass < floor:
+                break
+            self._searched.add(origin.gaussian)
+            self._block_searches += 1
+            self._search_from(origin, hints)
+
+    def _search_from(self, origin: Candidate, hints: Sequence[np.ndarray]) -> None:
+        frame, scales = origin.gaussian, origin.gaussian.conditional_sd
+        z, ambiguous = self.blocks.redrawn(frame.loc, scales, hints)
+        if (z != frame.loc).any() and self.blocks.has_rugged_units:
+            self.follow(z, may_redraw=False)
+            if self.best.log_mass > origin.log_mass + _WORTH_BLOCKS:
+                return
+        summits = self.blocks.summits(frame.loc, scales)
+        floor = max([self._peak, *(height for _, height in summits)]) - NEGLIGIBLE - _WIDER
+        for rank, (summit, height) in enumerate(summits):
+            is_full = len(self.candidates) > effort.MAX_CANDIDATES
+            if (rank < _LOW_SUMMITS or height > floor) and not is_full:
+                self.follow(summit.loc, summit)
+        if ambiguous.units and self.best.log_mass < origin.log_mass + _WORTH_BLOCKS:
+            self._combine(z, ambiguous)
+
+    def _combine(self, z: np.ndarray, ambiguous: Ambiguous) -> None:
+        """Each combination of the units' modes becomes a candidate, if they are few."""
+        most = effort.LISTED_COMBINATIONS(self._density)
+        labels = ambiguous.combinations(most + 1)
+        if len(ambiguous.units) > len(self.ambiguous.units):
+            self.ambiguous = ambiguous
+        self.is_product |= len(labels) > most
+        points = ambiguous.carried(np.tile(z, (len(labels), 1)), labels)
+        for point in points[: 1 if self.is_product else None]:
+            if landmark := self.follow(point, may_redraw=False):
+                self._searched.add(landmark.frame)
+
+    @property
+    def _peak(self) -> float:
+        return max((landmark.height for landmark in self._landmarks), default=-np.inf)
+
+    def settled(self, z: np.ndarray) -> np.ndarray:
+        """With each unit in its heaviest mode."""
+        return self.blocks.redrawn(z, self.best.gaussian.conditional_sd)[0]
 
     def summits(self, hints: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The ends of climbs from the hints and then from blind starts, and their heights."""
         cost = _SMOOTHING_COST if self._smooth else 1
-        blind = self._starts.usable(effort.BASIN_CLIMBS(self._density, cost))[0]
+        blind = self.starts.usable(effort.BASIN_CLIMBS(self._density, cost))[0]
         frame = self.best.gaussian.mean_field()  # as correlations differ from basin to basin
         up = partial(self._climb, smooth=self._smooth, evaluations=effort.BASIN_CLIMB_EVALUATIONS)
         ends = [up(frame.at(start))[:2] for start in (*hints, *blind)]
@@ -119,8 +207,8 @@ class Search:
         # With a few modes there are likely to be more; with many, each point costs too much.
         size = effort.SCREENED(density, 1 / min(len(known), 2))
         size = 2 * effort.SCREENED(density) if 1 < len(known) < 10 else size
-        informed = self._starts.informed(size - size // 4, [c.gaussian for c in known])
-        z = np.concatenate([self._starts.blind(size // 4), informed])
+        informed = self.starts.informed(size - size // 4, [c.gaussian for c in known])
+        z = np.concatenate([self.starts.blind(size // 4), informed])
         log_p, drop = density.log_density(z), np.full(len(z), np.inf)
         top = self.best.log_mass - self.best.gaussian.entropy + density.dim / 2
         with np.errstate(all="ignore"):
@@ -149,39 +237,43 @@ class Search:
             np.zeros(frame.dim),
             max_evaluations=evaluations,
             flat=_FLAT / 10,
-            stop=lambda white, value: self._at_landmark(frame.colour(white), value),
+            stop=lambda white, value: bool(self._landmark_at(frame.colour(white), value)),
         )
         return frame.colour(summit.point), summit.value, summit.slope
 
-    def _at_landmark(self, z: np.ndarray, height: float) -> bool:
-        return any(
-            abs(height - known) < _SAME_HEIGHT and frame.apart2(z, point) < _SAME_PLACE
-            for point, known, frame in self._landmarks
-        )
+    def _landmark_at(self, z: np.ndarray, height: float) -> Landmark | None:
+        level = (each for each in self._landmarks if abs(height - each.height) < _SAME_HEIGHT)
+        return next((e for e in level if e.frame.apart2(z, e.point) < _SAME_PLACE), None)
 
-    def _follow(self, start: np.ndarray) -> bool:
-        """Whether the start reached a known or a new candidate."""
+    def follow(
+        self, start: np.ndarray, frame: Gaussian | None = None, *, may_redraw: bool = True
+    ) -> Landmark | None:
+        """To a known or a new landmark, if any. `frame` has the scales, if not the best mode's."""
         if self.runaway_sites:
-            return False
-        best = self.best
+            return None
+        best, frame = self.best, frame or self.best.gaussian
         for smooth in dict.fromkeys([self._smooth, True]):
-            z, height, slope = self._climb(best.gaussian.at(start), smooth=smooth)
+            z, height, slope = self._climb(frame.at(start), smooth=smooth)
             if height == -np.inf:
                 continue
-            if self._at_landmark(z, height) or self._at_landmark(self._aligned(z, best), height):
-                return True
+            if known := self._landmark_at(z, height):
+                return known
+            z = self._aligned(z, best)
+            if known := self._landmark_at(z, height):
+                return known
+            is_poor = self.is_product or height < self._peak - NEGLIGIBLE
+            if may_redraw and is_poor and self.blocks.has_rugged_units:
+                return self.follow(self.settled(z), may_redraw=False)
             top = best.log_mass - best.gaussian.entropy
             if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
-                z = self._aligned(z, best)
-                if self._leads_into_funnel(z):
-                    self._landmarks.append((z, height, best.gaussian))
-                    return True
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
-                seed = best.gaussian.at(z).scaled(1 if smooth else 0.01)
-                frame = best.gaussian if hopeless else self._converge(seed)
-                self._landmarks.append((z, height, frame))
-                return True
-        return False
+                if self._leads_into_funnel(z):
+                    frame, hopeless = best.gaussian, False
+                elif not hopeless:
+                    frame = self._converge(frame.at(z).scaled(1 if smooth else 0.01))
+                self._landmarks.append(Landmark(z, height, frame, hopeless))
+                return self._landmarks[-1]
+        return None
 
     def _aligned(self, z: np.ndarray, candidate: Candidate) -> np.ndarray:
         if self.symmetry is None or candidate.pivot is None:
@@ -246,8 +338,8 @@ class Search:
         """Climb the plain density only if the best mode has a peak."""
         for self._smooth in (False, True):
             z, height, slope = self._climb(best, smooth=self._smooth)
-            if self._at_landmark(z, height):
+            if self._landmark_at(z, height):
                 return
             if slope < _FLAT and best.distance2(z) < 9 * best.dim:
-                self._landmarks.append((z, height, best))
+                self._landmarks.append(Landmark(z, height, best))
                 return

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .. import effort
-from ..gaussian import Gaussian
-from ..gaussian.fit import GaussianFit
-from ..model.density import Density
-from ..model.periodic import may_repeat
+from ... import effort
+from ...gaussian import Gaussian
+from ...gaussian.fit import GaussianFit
+from ...model.density import Density
+from ...model.periodic import may_repeat
 
 _MAX_LOG = 300.0  # how far to follow a logarithm, short of overflow
 _MAX_SDS = 1e9  # and any other coordinate
