@@ -83,6 +83,7 @@ SCAN_PILOT, SCAN_REFINEMENTS = 32, 16  # points of a coordinate's first grid; ro
 SCANNED_COORDINATES = Allowance(1e9, 0, 256)
 SCAN_POINTS = Allowance(1e10, 256, 2**21)  # of one grid
 SCAN_CLIMBS = Allowance(3e6, 4, 256)  # from its peaks, by each of two rankings
+SEARCHING_PARTICLES = Allowance(1e6, 0, 48)  # in each tempered run from the prior
 DEEP_STARTS = Allowance(3e6, 2, 8)  # poor ends that are improved block by block
 
 # Gaussian fits
@@ -126,8 +127,7 @@ BRIDGE_DRAWS = Allowance(1e9, 4000, elements=2**23)  # from the proposal, for a 
 BASIN_CHAINS = 8  # a multiple of NUM_CHAINS
 BASIN_CLIMB_EVALUATIONS = 80  # as warm-up does the rest
 MANY_MODES = 12  # from which those that agree on the asked rows are not listed
-TEMPERED_RUNS, MAX_TEMPERATURES = 8, 400  # independent runs, whose spread is the error
-TEMPERINGS = Allowance(5e4, 0, 1)  # of a search, which a costly model cannot afford
+TEMPERED_RUNS = 8  # independent runs, whose spread is the error
 TEMPERED_BATCHES = 4  # of so many runs, at most
 TEMPERED_PARTICLES = Allowance(2e6, 32, 256)  # in each
 

@@ -14,10 +14,20 @@ from ..effort import TEMPERED_RUNS
 from ..gaussian import Gaussian
 from ..model.job import Job
 
-_WEIGHT_SPREAD = 0.4  # sd of the log weights in one step
-_MOVES, _LEAPFROGS = 3, 5  # in one step; only fresh momenta change a particle's weight much
+_LEAPFROGS = 5  # in one move; only fresh momenta change a particle's weight much
 _ACCEPTANCE = 0.7
 _JITTER = 0.4  # sd of a particle's log step size, since basins differ in width
+
+
+class Pace(NamedTuple):
+    particles: effort.Allowance  # in each run
+    weight_spread: float  # sd of the log weights in one step
+    moves: int  # in one step
+    steps: int  # at most
+
+
+WEIGHING = Pace(effort.TEMPERED_PARTICLES, 0.4, 3, 400)
+SEARCHING = Pace(effort.SEARCHING_PARTICLES, 0.8, 2, 100)
 
 
 class _Particles(NamedTuple):
@@ -33,9 +43,9 @@ class Tempered(NamedTuple):
     log_evidence: np.ndarray  # of each
 
 
-def tempered(job: Job, base: Gaussian) -> Tempered | None:
+def tempered(job: Job, base: Gaussian, pace: Pace = WEIGHING) -> Tempered | None:
     """None if it would take too many steps."""
-    rng, count = job.rng, effort.TEMPERED_PARTICLES(job.density)
+    rng, count = job.rng, pace.particles(job.density)
 
     def at(z: np.ndarray) -> _Particles:
         log_p, gradients = job.density.with_gradients(z)
@@ -68,14 +78,14 @@ def tempered(job: Job, base: Gaussian) -> Tempered | None:
     with np.errstate(all="ignore"), job.progress("Tempering", "steps") as bar:
         particles, power, size = at(base.sample(rng, TEMPERED_RUNS * count)), 0.0, 0.3
         log_evidence = np.zeros(TEMPERED_RUNS)
-        for _ in range(effort.MAX_TEMPERATURES):
-            gain = _next_gain(particles.excess, 1 - power)
+        for _ in range(pace.steps):
+            gain = _next_gain(particles.excess, 1 - power, pace.weight_spread)
             log_weights = gain * particles.excess.reshape(TEMPERED_RUNS, count)
             log_evidence += special.logsumexp(log_weights, axis=1, b=1 / count)
             rows = _resampled(rng, log_weights)
             power = 1.0 if gain == 1 - power else power + gain
             particles = _Particles(*(part[rows] for part in particles))
-            for _ in range(_MOVES):
+            for _ in range(pace.moves):
                 particles, size = move(particles, power, size)
             bar.update()
             if power == 1:
@@ -83,12 +93,12 @@ def tempered(job: Job, base: Gaussian) -> Tempered | None:
     return None
 
 
-def _next_gain(excess: np.ndarray, most: float) -> float:
+def _next_gain(excess: np.ndarray, most: float, spread: float) -> float:
     excess = excess[np.isfinite(excess)]
 
     def surplus(log_gain: float) -> float:
         weights = special.softmax(np.exp(log_gain) * excess)
-        return len(weights) * (weights @ weights) - 1 - _WEIGHT_SPREAD**2
+        return len(weights) * (weights @ weights) - 1 - spread**2
 
     return (
         most if surplus(np.log(most)) <= 0 else np.exp(optimize.brentq(surplus, -720, np.log(most)))

@@ -67,7 +67,8 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
             if len(groups) > 1 and any(seen.isdisjoint(group) for group in groups):
                 last_news = round_
                 is_unlisted = use_nuts and _needs_no_list(job, search, flows, groups)
-            patience = 2 if len(groups) == 1 else max(4, last_news // 2)
+            is_scanned = outcome and search.blocks.rugged  # which blind starts cannot better
+            patience = 2 if len(groups) == 1 or is_scanned else max(4, last_news // 2)
             finished = round_ - last_news >= patience or bool(search.runaway_sites)
             bar.set_postfix(modes=len(groups), refresh=False)
             bar.update()

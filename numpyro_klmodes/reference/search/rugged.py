@@ -9,12 +9,13 @@ from scipy import special
 from ... import effort
 from ...model.job import Job
 from ...montecarlo import Estimate
-from ..tempering import tempered
+from ..tempering import SEARCHING, tempered
 from .candidates import Landmark, Search
 
 RUGGED = 0.25  # the unseen share from which blind starts are not enough
 _RECURRENCES = 2  # independent returns to the modes that matter, which end the search
 _SWEEPS, _GAIN = 5, 1.0  # of one deep start, while each gains so many nats
+_MIN_PARTICLES = 16
 _ENDS = 4  # of each tempered run, that are followed
 
 
@@ -40,8 +41,12 @@ def _recurrences(search: Search, arrivals: list[Landmark]) -> int:
 
 def search_globally(job: Job, search: Search) -> Outcome:
     """By tempering, and from poor ends that are improved block by block."""
-    arrivals, evidence = list(search.arrivals), None
-    if effort.TEMPERINGS(job.density) and (runs := tempered(job, search.starts.spanning())):
+    is_affordable = SEARCHING.particles(job.density) >= _MIN_PARTICLES
+    # A mode that no blind start has reached was reached once, by whatever found it.
+    reached = set(map(_basin, search.arrivals))
+    others = (c.gaussian for c in search.candidates if c.gaussian not in reached)
+    arrivals, evidence = [*search.arrivals, *(Landmark(g.loc, np.nan, g) for g in others)], None
+    if is_affordable and (runs := tempered(job, search.starts.spanning(), SEARCHING)):
         weights = special.softmax(runs.log_evidence) * len(runs.z)
         error = weights.std(ddof=1) / np.sqrt(len(weights))
         evidence = Estimate(special.logsumexp(runs.log_evidence, b=1 / len(weights)), error)
