@@ -155,6 +155,35 @@ def summed_counts(jaxpr: Any) -> set[int]:
     return counts
 
 
+def branches_of(jaxpr: Any, most: int) -> Callable | None:
+    """A function of the same inputs that gives the terms of each log-sum-exp, by component.
+
+    It leaves out one that is taken for more than `most` entries, as for each observation.
+    """
+    forks, equations = list[tuple[Any, tuple]](), _input_dependent(jaxpr).eqns
+    varying = {id(var) for equation in equations for var in equation.outvars}
+    for equation in equations:
+        if _largest(equation.outvars) > most or not varying.issuperset(map(id, equation.invars)):
+            continue
+        if equation.primitive.name == "reduce_max":
+            forks.append((equation.invars[0], equation.params["axes"]))
+        elif equation.params.get("name") == "logaddexp":
+            forks += [(var, ()) for var in equation.invars]
+    live = live_variables(jaxpr.jaxpr, outputs := [var for var, _ in forks])
+    needed = [equation for equation in jaxpr.jaxpr.eqns if is_needed(equation, live)]
+
+    def terms(*args: Any) -> jax.Array:
+        part = jaxpr.jaxpr.replace(outvars=outputs, eqns=needed)
+        values = jax.core.eval_jaxpr(part, jaxpr.consts, *map(jax.numpy.asarray, args))
+        sums = (
+            value.sum(tuple(set(range(value.ndim)) - set(axes)))
+            for value, (_, axes) in zip(values, forks, strict=True)
+        )
+        return jax.numpy.concatenate([each.ravel() for each in sums])
+
+    return terms if forks else None
+
+
 def outer_products(jaxpr: Any) -> set[tuple[int, int]]:
     """The sizes of two latent arrays whose product has an entry for each pair of theirs."""
     found, equations = set(), _input_dependent(jaxpr).eqns

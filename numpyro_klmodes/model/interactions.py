@@ -14,13 +14,14 @@ _ROUNDING = 1e-9  # relative to a gradient's entry
 
 
 def layers_of(
-    density: Density, points: np.ndarray, scales: np.ndarray, among: np.ndarray
+    density: Density, z: np.ndarray, far: np.ndarray, scales: np.ndarray, among: np.ndarray
 ) -> list[list[np.ndarray]]:
     """Groups of units, such as the entries of a plate. No two units in a group interact.
 
-    `among` masks the coordinates that may be in one. Links are sought at each of the `points`.
+    `among` masks the coordinates that may be in one. Links are sought at a typical point `z`, and
+    among `far` ones, since those that have died away in one place may show in another.
     """
-    among, every = among.copy(), np.arange(density.dim)
+    among, every, points = among.copy(), np.arange(density.dim), np.vstack([z, far[:1]])
     if among.sum() * len(points) > effort.LINK_PROBES(density):
         return []
     for site in density.model.latents.values():
@@ -34,7 +35,26 @@ def layers_of(
     options = (_islands(links, every[degrees <= limit]) for limit in limits)
     units = max(options, key=lambda found: sum(map(len, found)), default=[])
     coupled = np.setdiff1d(every[degrees <= MAX_UNIT_LINKS], np.concatenate([[], *units]))
-    return _coloured(links, units + _twins(links, coupled))
+    layers = _coloured(links, units + _twins(links, coupled))
+    return [layer for layer in layers if _keep_apart(density, layer, z, far, scales)]
+
+
+def _keep_apart(
+    density: Density, units: list[np.ndarray], z: np.ndarray, far: np.ndarray, scales: np.ndarray
+) -> bool:
+    """Whether half the units ignore far moves of the rest, as those of a mixture do not."""
+    held, moved = np.concatenate(units[::2]), np.concatenate(units[1::2])
+    points = np.tile(z, (1 + len(far), 1))
+    points[1:, moved] = far[:, moved]
+    return not _changes(density, points, scales)[:, held].any()
+
+
+def _changes(density: Density, points: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The entries of the gradient that differ from those at the first point."""
+    before, *after = density.with_gradients(points)[1]
+    with np.errstate(all="ignore"):
+        gaps = np.abs(after - before)
+    return np.isfinite(gaps) & (gaps > _ROUNDING * (np.abs(before) + 1 / scales))
 
 
 def _links(
@@ -45,10 +65,7 @@ def _links(
     for z, start in itertools.product(points, range(0, len(moved), BLOCK_ROWS)):
         some = moved[start : start + BLOCK_ROWS]
         steps = scales * (np.r_[-1, some][:, None] == np.arange(density.dim))
-        before, *after = density.with_gradients(z + steps)[1]
-        with np.errstate(all="ignore"):
-            changed = np.abs(after - before) > _ROUNDING * (np.abs(before) + 1 / scales)
-        rows, columns = np.nonzero(changed)
+        rows, columns = np.nonzero(_changes(density, z + steps, scales))
         pairs.append(np.array([some[rows], columns]))
     found = np.hstack(pairs)
     return sparse.csr_array((np.ones(found.shape[1]), tuple(found)), (density.dim,) * 2) > 0

@@ -24,8 +24,12 @@ def _problem(landscape):
 
     def sites(cube):
         parts = jnp.split(cube.clip(1e-15, 1 - 1e-15), np.cumsum([*sizes.values()])[:-1])
-        pairs = zip(landscape.priors.items(), parts, strict=True)
-        return {name: prior.icdf(part.reshape(prior.batch_shape)) for (name, prior), part in pairs}
+        return {
+            name: getattr(prior, "base_dist", prior).icdf(part.reshape(prior.batch_shape))
+            if prior.batch_shape
+            else prior.icdf(part[0])
+            for (name, prior), part in zip(landscape.priors.items(), parts, strict=True)
+        }
 
     return (
         sum(sizes.values()),

@@ -41,9 +41,9 @@ class Blocks:
         for name, site in model.latents.items():
             among[site.span] &= name not in left_out
             sizes[site.span] = site.size
-        # Links that have died away at the mode may show far from it.
-        points = np.vstack([z, starts.blind(1)]) + scales * job.rng.normal(size=(2, model.dim))
-        self.layers = layers_of(job.density, points, scales, among)
+        typical = z + scales * job.rng.normal(size=model.dim)
+        far = starts.blind(effort.REDRAWS(job.density))
+        self.layers = layers_of(job.density, typical, far, scales, among)
         in_units = np.concatenate([[], *(unit for layer in self.layers for unit in layer)])
         others = np.setdiff1d(np.flatnonzero(~model.inert), in_units)
         count = effort.SCANNED_COORDINATES(job.density, effort.SCAN_PILOT)

@@ -17,6 +17,7 @@ from ...gaussian.climb import climb
 from ...gaussian.converge import explore
 from ...gaussian.fit import same_optimum
 from ...gaussian.noise import FEW_DRAWS, enough_draws, matched_noise
+from ...gaussian.swarm import climb_blocks
 from ...model.identified import unseen_by
 from ...model.job import Job
 from ...model.starts import Starts
@@ -25,6 +26,7 @@ from ...transport.scouting import Scouted, scout
 from ..ambiguous import NO_UNITS, Ambiguous
 from ..partition import Shape
 from .blocks import Blocks
+from .branches import branch_peaks
 from .improper import runaway_sites
 
 NEGLIGIBLE = 12.0  # nats below the best mode
@@ -34,6 +36,7 @@ _VALLEY = 0.3  # nats of ELBO
 _SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in squared sds
 _SURPRISE = 2.0  # nats above what the known modes explain
 _LOW_SUMMITS, _WIDER = 4, 3.0  # of scans, that are followed anyway; nats that others may gain
+_FEW = 16  # coordinates
 _WORTH_BLOCKS = 3.0  # nats below the best, down to which a mode is searched from
 
 
@@ -124,18 +127,48 @@ class Search:
         return Blocks(self._job, self.starts, best.loc, best.conditional_sd, left_out)
 
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
-        self.by_block(hints)
+        branches = [] if self._block_searches else branch_peaks(self._density, self.best.gaussian)
+        self.by_block([*hints, *branches])
+        for start in branches:
+            self.follow(start)
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
-        is_costly = self.best.scouted or (self.blocks.has_rugged_units and self._density.dim > 8)
+        is_costly = self.best.scouted or (self.blocks.has_rugged_units and self._density.dim > _FEW)
         count = min(count, effort.COSTLY_CLIMBS) if is_costly else count
         for start in hints[:: 4 if count < 6 else 1]:
             self.follow(start)
-        arrivals = list(filter(None, map(self.follow, self.starts.usable(count)[0])))
+        if is_costly or self._smooth or effort.SWARM(self._density) <= count:
+            arrivals = list(filter(None, map(self.follow, self.starts.usable(count)[0])))
+        else:
+            arrivals = self._swarm(count)
         self.arrivals += arrivals
         self.num_starts += len(arrivals)
         for start in self._surprises(count):
             self.follow(start)
         self.by_block(hints)
+
+    def _swarm(self, count: int) -> list[Landmark]:
+        """Many starts climb at once. Of those that end low or on a slope, `count` are followed."""
+        density, frame = self._density, self.best.gaussian
+
+        def slopes(white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            log_p, gradients = density.with_gradients(frame.colour(white))
+            return log_p, frame.pull(gradients)
+
+        white = frame.whiten(self.starts.usable(effort.SWARM(density))[0])
+        reach = 1 + np.linalg.norm(white, axis=1, keepdims=True) / 30
+        whole, unit = np.arange(density.dim)[None], np.ones(density.dim)
+        white = climb_blocks(slopes, white, whole, unit, reach, effort.SWARM_STEPS)
+        (heights, gradients), arrivals = slopes(white), list[Landmark]()
+        for z, height, slope in zip(frame.colour(white), heights, gradients, strict=True):
+            is_peak = np.abs(slope).max() < _FLAT
+            if not (landmark := self._landmark_at(z, height)):
+                if (is_peak and height > self._peak - NEGLIGIBLE) or count > 0:
+                    known, landmark = len(self._landmarks), self.follow(z)
+                    count -= not is_peak or len(self._landmarks) > known
+                elif is_peak:
+                    landmark = Landmark(z, height, frame, is_hopeless=True)
+            arrivals += filter(None, [landmark])
+        return arrivals
 
     def by_block(self, hints: Sequence[np.ndarray] = ()) -> None:
         """From the best modes, as long as that brings better ones."""
