@@ -66,12 +66,12 @@ def nights(rng, count=25, span=6000, jitter=0.063):
 
 
 def _wave_evidence(frequencies, t, y, noise):
-    """With amplitudes of sd 2 integrated out; `frequencies` is (grid, wave)."""
+    """With amplitudes of sd 2 integrated out."""
     found = []
     for some in np.array_split(frequencies, len(frequencies) // 20_000 + 1):
-        phase = 2 * np.pi * some[..., None] * t
-        design = np.hstack([np.sin(phase), np.cos(phase)]) / noise
-        precision = design @ design.swapaxes(1, 2) + np.eye(design.shape[1]) / 4
+        phase = 2 * np.pi * some[:, None] * t
+        design = np.stack([np.sin(phase), np.cos(phase)], axis=1) / noise
+        precision = design @ design.swapaxes(1, 2) + np.eye(2) / 4
         pull = design @ y / noise
         fit = np.sum(np.linalg.solve(precision, pull[..., None])[..., 0] * pull, axis=1)
         found.append((fit - np.linalg.slogdet(precision)[1]) / 2)
@@ -85,13 +85,7 @@ def sinusoid(t, frequency, *, noise=0.3, seed=0):
     )
     step = 0.02 / np.ptp(t)
     grid = np.arange(0.001 + step / 2, 5, step)
-    weights = special.softmax(_wave_evidence(grid[:, None], t, y, noise) - np.log(grid))
-    peaks = np.flatnonzero((weights > np.roll(weights, 1)) & (weights > np.roll(weights, -1)))
-    peaks, reach = grid[peaks[weights[peaks] > 1e-4]], 0.4 / np.ptp(t)
-
-    def label(period, amplitude=None):
-        gaps = np.abs(1 / period[:, None] - peaks)
-        return np.where(gaps.min(axis=1) < reach, gaps.argmin(axis=1), -1)
+    masses, place = _peaks(grid, _wave_evidence(grid, t, y, noise) - np.log(grid), 20 * step)
 
     def log_likelihood(amplitude, period):
         phase = 2 * np.pi * t / period
@@ -99,8 +93,59 @@ def sinusoid(t, frequency, *, noise=0.3, seed=0):
         return jstats.norm.logpdf(y, wave, noise).sum()
 
     priors = {"amplitude": dist.Normal(0, 2).expand([2]), "period": dist.LogUniform(0.2, 1000)}
-    masses = np.bincount(label(1 / grid[weights > 1e-12]) + 1, weights[weights > 1e-12])[1:]
-    return Landscape(priors, log_likelihood, masses, label)
+    return Landscape(priors, log_likelihood, masses, lambda period, **_: place(1 / period))
+
+
+def _peaks(grid, log_p, reach):
+    """The masses of a grid's peaks, and a function that gives the peak near each value."""
+    weights = special.softmax(log_p)
+    peaks = grid[(weights > np.fmax(np.roll(weights, 1), np.roll(weights, -1))) & (weights > 1e-5)]
+
+    def place(x):
+        gaps = np.abs(x[:, None] - peaks)
+        return np.where(gaps.min(axis=1) < reach, gaps.argmin(axis=1), -1)
+
+    return np.bincount(place(grid[weights > 1e-12]) + 1, weights[weights > 1e-12])[1:], place
+
+
+def wrapped_phases(reach=100.0):
+    """A distance, from its phases at three wavelengths."""
+    lengths = np.array([0.1903, 0.2442, 0.3571])
+
+    def log_likelihood(distance):
+        return 400 * jnp.cos(2 * np.pi * (distance[..., None] - 0.37 * reach) / lengths).sum(-1)
+
+    grid = np.arange(0, reach, 1e-4)
+    masses, place = _peaks(grid, np.asarray(log_likelihood(grid)), 0.02)
+    priors = {"distance": dist.Uniform(0, reach)}
+    return Landscape(priors, log_likelihood, masses, lambda distance: place(distance))
+
+
+def waves(t, frequencies):
+    """With phases and an unknown noise, which is so low that only the truth has any mass."""
+    count, rng = len(frequencies), np.random.default_rng(0)
+
+    def signal(size, phase, frequency):
+        return jnp.sum(size * jnp.sin(2 * np.pi * frequency * t[:, None] + phase), axis=1)
+
+    y = signal(np.geomspace(2, 1.2, count), np.linspace(3.1, 1, count), np.array(frequencies))
+    y = np.asarray(y) + rng.normal(0, 0.2, len(t))
+    priors = {
+        "size": dist.HalfNormal(2).expand([count]),
+        "phase": dist.Uniform(-np.pi, np.pi).expand([count]),
+        "frequency": dist.Uniform(0, 3).expand([count]),
+        "noise": dist.HalfNormal(1),
+    }
+
+    def label(frequency, **_):
+        return np.all(np.abs(np.sort(frequency) - frequencies) * np.ptp(t) < 0.4, axis=1) - 1
+
+    return Landscape(
+        priors,
+        lambda noise, **wave: jstats.norm.logpdf(y, signal(**wave), noise).sum(),
+        np.ones(1),
+        label,
+    )
 
 
 class Tags(NamedTuple):

@@ -16,7 +16,7 @@ from scipy import stats
 
 import numpyro_klmodes as klm
 
-from ..landscapes import Tags, mixture, nights, sinusoid
+from ..landscapes import Tags, mixture, nights, sinusoid, waves, wrapped_phases
 
 _NARROW = {1: 0.003, 2: 0.02, 5: 0.15, 10: 0.3, 20: 0.5, 50: 0.75}  # of the other modes' widths
 _THREE, _EIGHT = [0.55, 0.33, 0.12], np.arange(5, 13) / 68
@@ -47,7 +47,17 @@ LANDSCAPES = {
     "tags20": partial(_tags, 10, [3]),
     "tags50": partial(_tags, 25, [2, 7, 11]),
 }
-NEEDLES = {"needle10": partial(mixture, 10, _THREE, [1, 0.03, 1], seed=1)}
+_TIMES = np.random.default_rng(3).uniform(0, 1000, 40)
+VARIANTS = {
+    "needle10": partial(mixture, 10, _THREE, [1, 0.03, 1], seed=1),
+    "nightly": partial(_periodic, 0, 1.03, 0.3),
+    "irregular": partial(sinusoid, _TIMES[:15], 4.2),
+    "seasons": partial(sinusoid, _TIMES % 30 + 365 * (_TIMES // 250), 0.77),
+    "phase": partial(waves, _TIMES, [2.31]),
+    "two_waves": partial(waves, _TIMES, [0.43, 2.31]),
+    "wrapped": wrapped_phases,
+    "tags400": partial(_tags, 200, [3, 50, 77, 120, 160, 199]),
+}
 
 
 def scored(landscape, shares):
@@ -99,12 +109,12 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("study", choices=["found", "peers"])
-    parser.add_argument("--only", nargs="+", choices=LANDSCAPES | NEEDLES, default=LANDSCAPES)
+    parser.add_argument("--only", nargs="+", choices=LANDSCAPES | VARIANTS, default=LANDSCAPES)
     parser.add_argument("--keys", nargs="+", type=int, default=[0])
     options, results = parser.parse_args(), []
     numpyro.enable_x64()
     for name in options.only:
-        landscape = (LANDSCAPES | NEEDLES)[name]()
+        landscape = (LANDSCAPES | VARIANTS)[name]()
         for seed in options.keys:
             told, figures = globals()[options.study](landscape, jax.random.key(seed))
             results.append(figures)

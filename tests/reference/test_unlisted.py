@@ -149,10 +149,8 @@ def test_modes_count_only_where_they_differ_in_the_asked_rows(count):
         signs, guide, {}, model_args=(count,), var_names="a", reference=agreeing.reference
     )
     assert differing.verdict == "unreliable"
-    if count == 2:
-        assert differing.missed_mass == pytest.approx(0.75, abs=4.5 * differing.missed_mass_se)
-    else:
-        assert "depends on those basins' weights" in differing.reference.problems[0]
+    exact = 1 - 0.5**count
+    assert differing.missed_mass == pytest.approx(exact, abs=4.5 * differing.missed_mass_se)
 
 
 def test_chains_are_classed_by_centre_and_spread():

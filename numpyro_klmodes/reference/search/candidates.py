@@ -36,6 +36,7 @@ _VALLEY = 0.3  # nats of ELBO
 _SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in squared sds
 _SURPRISE = 2.0  # nats above what the known modes explain
 _LOW_SUMMITS, _WIDER = 4, 3.0  # of scans, that are followed anyway; nats that others may gain
+_IN_VAIN = 6
 _FEW = 16  # coordinates
 _WORTH_BLOCKS = 3.0  # nats below the best, down to which a mode is searched from
 
@@ -136,7 +137,9 @@ class Search:
         count = min(count, effort.COSTLY_CLIMBS) if is_costly else count
         for start in hints[:: 4 if count < 6 else 1]:
             self.follow(start)
-        if is_costly or self._smooth or effort.SWARM(self._density) <= count:
+        # With one peak so far, one swarm is enough.
+        is_plain = is_costly or self._smooth or (self.arrivals and len(self._landmarks) == 1)
+        if is_plain or effort.SWARM(self._density) <= count:
             arrivals = list(filter(None, map(self.follow, self.starts.usable(count)[0])))
         else:
             arrivals = self._swarm(count)
@@ -159,7 +162,9 @@ class Search:
         whole, unit = np.arange(density.dim)[None], np.ones(density.dim)
         white = climb_blocks(slopes, white, whole, unit, reach, effort.SWARM_STEPS)
         (heights, gradients), arrivals = slopes(white), list[Landmark]()
-        for z, height, slope in zip(frame.colour(white), heights, gradients, strict=True):
+        ends, pivot = frame.colour(white), self.best.pivot
+        ends = self.symmetry.align(ends, pivot) if self.symmetry and pivot else ends
+        for z, height, slope in zip(ends, heights, gradients, strict=True):
             is_peak = np.abs(slope).max() < _FLAT
             if not (landmark := self._landmark_at(z, height)):
                 if (is_peak and height > self._peak - NEGLIGIBLE) or count > 0:
@@ -191,14 +196,21 @@ class Search:
             self.follow(z, may_redraw=False)
             if self.best.log_mass > origin.log_mass + _WORTH_BLOCKS:
                 return
-        summits = self.blocks.summits(frame.loc, scales)
-        floor = max([self._peak, *(height for _, height in summits)]) - NEGLIGIBLE - _WIDER
-        for rank, (summit, height) in enumerate(summits):
-            is_full = len(self.candidates) > effort.MAX_CANDIDATES
-            if (rank < _LOW_SUMMITS or height > floor) and not is_full:
-                self.follow(summit.loc, summit)
+        self._follow_summits(self.blocks.summits(frame.loc, scales))
         if ambiguous.units and self.best.log_mass < origin.log_mass + _WORTH_BLOCKS:
             self._combine(z, ambiguous)
+
+    def _follow_summits(self, summits: list[tuple[Gaussian, float]]) -> None:
+        """Highest first, until several in turn are only new places on a known ridge."""
+        floor = max([self._peak, *(height for _, height in summits)]) - NEGLIGIBLE - _WIDER
+        in_vain = 0
+        for rank, (summit, height) in enumerate(summits):
+            is_full = len(self.candidates) > effort.MAX_CANDIDATES or in_vain >= _IN_VAIN
+            if is_full or (rank >= _LOW_SUMMITS and not height > floor):
+                break
+            places, modes = len(self._landmarks), len(self.candidates)
+            self.follow(summit.loc, summit)
+            in_vain = (in_vain + len(self._landmarks) - places) * (len(self.candidates) <= modes)
 
     def _combine(self, z: np.ndarray, ambiguous: Ambiguous) -> None:
         """Each combination of the units' modes becomes a candidate, if they are few."""

@@ -72,7 +72,7 @@ class Layer:
         for unit, point in moves:
             z[unit], nudges[np.arange(len(unit)), unit] = point, _NUDGE * self._scales[unit]
         slopes = self._density.with_gradients(np.vstack([z, z + nudges, z - nudges]))[1]
-        slopes, found = slopes * self._scales, {}
+        slopes, found = np.where(np.isfinite(slopes), slopes, np.nan) * self._scales, {}
         for index, (unit, point), height in zip(points, moves, self._heights(moves), strict=True):
             curvature = (slopes[1 + size :, unit] - slopes[1 : 1 + size, unit])[: len(unit)]
             if not np.isfinite(height + curvature.sum()):

@@ -1,5 +1,6 @@
 """One coordinate across its prior, on a grid that is refined until it shows every ripple."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ _SPLIT = 4  # parts of an interval that is too wide
 _WINDOW = 7  # intervals; if all rise or all fall, there are no ripples
 _RUGGED = 8  # peaks
 _PARTNERS = 16  # other coordinates that adjust to a peak
-_STEPS = 15, 30  # of a climb: with the coordinate held, and then free
+_HELD_STEPS, _STEPS = 15, 10  # of a climb: with the coordinate held, and then free
 _CHUNK = 2**20  # elements
 
 
@@ -68,10 +69,12 @@ def scan(
     picks = picks[np.abs(grid[picks, 0] - z[index]) > 5 * scales[index]]
     summits = _with(z, index, grid[picks, 0])
     # A peak shows in full only once the others suit it, as a period's does given its phase.
-    held = scales * (np.arange(len(z)) != index)
+    up = partial(climb_blocks, density.with_gradients, blocks=block[None])
+    if is_rugged:
+        held = scales * (np.arange(len(z)) != index)
+        summits = up(summits, scales=held, reach=np.inf, steps=_HELD_STEPS)
     free = _with(scales, index, np.gradient(grid[:, 0])[picks].clip(1e-150))
-    for unit, reach, steps in zip((held, free), (np.inf, 1.0), _STEPS, strict=True):
-        summits = climb_blocks(density.with_gradients, summits, block[None], unit, reach, steps)
+    summits = up(summits, scales=free, reach=1.0, steps=_STEPS * (1 + 2 * is_rugged))
     return Scan(summits, free, size, is_rugged, float(shares.sum()) * is_rugged)
 
 
