@@ -84,6 +84,7 @@ LISTED_COMBINATIONS = Allowance(_FREE, 4, 64, 256)  # of the units' modes; more 
 SCAN_PILOT, SCAN_REFINEMENTS = 32, 16  # points of a coordinate's first grid; rounds after it
 SCANNED_COORDINATES = Allowance(1e9, 0, 256)
 SCAN_POINTS = Allowance(1e10, 256, 2**21)  # of one grid
+MAX_SUMMITS = 200  # of scans, that can be followed
 SCAN_CLIMBS = Allowance(3e6, 4, 256)  # from its peaks, by each of two rankings
 SEARCHING_PARTICLES = Allowance(1e6, 0, 48)  # in each tempered run from the prior
 DEEP_STARTS = Allowance(3e6, 2, 8)  # poor ends that are improved block by block

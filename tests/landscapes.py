@@ -102,8 +102,8 @@ def _peaks(grid, log_p, reach):
     peaks = grid[(weights > np.fmax(np.roll(weights, 1), np.roll(weights, -1))) & (weights > 1e-5)]
 
     def place(x):
-        gaps = np.abs(x[:, None] - peaks)
-        return np.where(gaps.min(axis=1) < reach, gaps.argmin(axis=1), -1)
+        nearest = np.searchsorted((peaks[1:] + peaks[:-1]) / 2, x)
+        return np.where(np.abs(x - peaks[nearest]) < reach, nearest, -1)
 
     return np.bincount(place(grid[weights > 1e-12]) + 1, weights[weights > 1e-12])[1:], place
 

@@ -63,7 +63,10 @@ def _measure(pair: Pairing) -> Measurement | None:
 
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     modes, missed = context.pair.modes, with_error(found.value[0], found.se[0])
-    if context.pair.telling_units:
+    cause = "units" if context.pair.telling_units else "modes"
+    if context.pair.stray_share > _CAPTURED_SHARE:
+        what, cause = "The guide sits on a local optimum that holds next to no mass", "stray"
+    elif context.pair.telling_units:
         what = "The guide lacks combinations of the modes of several units"
     elif (mode := captured_mode(modes)) is not None:
         mass = modes["posterior_mass"].iloc[mode]
@@ -75,8 +78,7 @@ def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
             f"has {worst['posterior_mass']:.0%}"
         )
     told = f"{what}; it misses {missed}.{_about_units(context.pair.units)}"
-    remedy = context.remedies["units" if context.pair.telling_units else "modes"]
-    yield Fault("missed_mode", f"{told} {remedy}", is_cause=True)
+    yield Fault("missed_mode", f"{told} {context.remedies[cause]}", is_cause=True)
 
 
 def _about_units(table: pd.DataFrame) -> str:

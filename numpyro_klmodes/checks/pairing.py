@@ -72,7 +72,9 @@ class Pairing:
         if quantities.predictions:  # elsewhere, NaN on both sides is a constant like any other
             unknown = unknown | rows["posterior_mean"].isna().to_numpy()
         self.rows = guide_columns_only(rows, unknown)
-        self.modes = with_guide_mass(posterior.mode_table(), labels)
+        strays = posterior.strays(draws.z[self.usable])
+        self.stray_share = float(strays.sum() / max(len(strays), 1))
+        self.modes = with_guide_mass(posterior.mode_table(), labels[self.usable], strays)
         self.doubted = bool(posterior.problems)
         is_enough = len(self.guide.z) >= _MIN_USABLE_DRAWS
         self.chosen = quantities.coordinates() if is_enough else np.zeros(0, int)
@@ -147,11 +149,15 @@ class Pairing:
         return table[elementwise & ~table.index.duplicated(keep=False)]
 
 
-def with_guide_mass(modes: pd.DataFrame, guide_labels: np.ndarray) -> pd.DataFrame:
-    """Among the draws that lie in some mode: leaving the support is a fault of its own."""
-    counts = np.bincount(guide_labels[guide_labels >= 0], minlength=len(modes))
-    size = max(int(counts.sum()), 1)
-    guide_mass = counts / size
+def with_guide_mass(
+    modes: pd.DataFrame, guide_labels: np.ndarray, strays: np.ndarray | bool = False
+) -> pd.DataFrame:
+    """Among the draws within the support, as leaving that is a fault of its own."""
+    is_inside = guide_labels >= 0
+    size = max(int(is_inside.sum()), 1)
+    guide_mass = (
+        np.bincount(guide_labels[is_inside & ~np.asarray(strays)], minlength=len(modes)) / size
+    )
     return modes.assign(
         guide_mass=guide_mass,
         guide_mass_se=np.sqrt(guide_mass * (1 - guide_mass) / size),

@@ -120,6 +120,10 @@ def _split(walk: Walk, posterior: Posterior) -> tuple[KL, dict[str, str]]:
         unavailable["kl"] = unavailable["log_evidence"] = (
             _UNLISTED if posterior.unlisted else "the evidence is out of reach"
         )
+    elif posterior.strays(walk.end_draws).mean() > 0.5:  # whose own mass is not measured
+        rest = total[0] - sum(c.value for name, c in causes.items() if name != "modes")
+        causes["modes"] = Estimate(rest, float(np.hypot(log_evidence.se, walk.end_elbo.se)))
+        unavailable["kl.shape"] = "the guide is in no mode, so that counts under modes"
     elif "shape" not in walk.skipped:
         error = np.linalg.norm([log_evidence.se, walk.end_elbo.se, causes["modes"].se])
         causes["shape"] = Estimate(total[0] - sum(c.value for c in causes.values()), float(error))

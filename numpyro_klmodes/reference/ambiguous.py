@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from ..effort import DENSE_LIMIT
+from ..gaussian import Gaussian, from_root, independent
 from ..model.job import Job
 from ..montecarlo import Design
 from .partition import NEGLIGIBLE_SHARE, Partition, Shape
@@ -26,6 +28,12 @@ class Unit:
     @cached_property
     def shares(self) -> np.ndarray:
         return special.softmax([shape.log_mass for shape in self.shapes])
+
+    @property
+    def precision(self) -> np.ndarray:
+        """The mean of its modes'."""
+        roots = [shape.gaussian.weights(np.eye(len(self.coordinates))) for shape in self.shapes]
+        return np.mean([root.T @ root for root in roots], axis=0)
 
     def labels(self, own: np.ndarray) -> np.ndarray:
         return Partition(self.shapes, None).assign(own).labels
@@ -83,6 +91,19 @@ class Ambiguous(NamedTuple):
         """With each unit in any of its modes, all alike."""
         counts = np.array([len(unit.shapes) for unit in self.units], int)
         return self.carried(z, rng.integers(counts, size=(len(z), len(counts))))
+
+    def frame(self, at_one: Gaussian) -> Gaussian:
+        """A Gaussian at one combination, made tight enough for each unit's other modes."""
+        if at_one.dim > DENSE_LIMIT:
+            sd = at_one.conditional_sd.copy()
+            for unit in self.units:
+                sd[unit.coordinates] = np.diag(unit.precision) ** -0.5
+            return independent(at_one.loc, sd)
+        covariance = (root := at_one.cholesky()) @ root.T
+        for unit in self.units:
+            covariance[unit.coordinates] = covariance[:, unit.coordinates] = 0
+            covariance[np.ix_(*[unit.coordinates] * 2)] = np.linalg.inv(unit.precision)
+        return from_root(at_one.loc, np.linalg.cholesky(covariance))
 
     def jumped(self, job: Job, z: np.ndarray, log_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """After a Metropolis step of each unit of each draw."""

@@ -83,6 +83,7 @@ class Local(ReferenceMethod):
             symmetry=partition.symmetry,
             searched=found.searched,
             ambiguous=found.ambiguous,
+            poor=found.poor,
             solved=None if is_whole else solved,
             state=(),
         ).with_problems(found.problems or {str(doubt): doubt for doubt in doubts}.values())

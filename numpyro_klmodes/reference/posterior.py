@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from ..effort import NUM_CHAINS, Budget
 from ..gaussian import Gaussian
@@ -112,6 +113,7 @@ class Posterior:
     symmetry: Symmetry | None = None  # whose copies are folded into one labelling
     unlisted: Unlisted | None = None
     sound_for: tuple[str, ...] | None = None  # the rows that its ESS is about, if not every latent
+    poor: tuple[Shape, ...] = ()  # optima with too little mass to be modes
     searched: Searched = field(default_factory=Searched)
     ambiguous: Ambiguous = NO_UNITS
     problems: tuple[Problem, ...] = ()  # every reason not to rely on the draws
@@ -207,6 +209,19 @@ class Posterior:
             return Assignment(self.unlisted.assign(z), z, np.empty((len(z), 0), int))
         return Partition(tuple(mode.shape for mode in self.modes), self.symmetry).assign(z)
 
+    def strays(self, z: np.ndarray) -> np.ndarray:
+        """The points that lie on a poor optimum, and so in no mode."""
+        found, some = np.zeros(len(z), bool), self.z[:: max(len(self.z) // 1000, 1)]
+        reach = 2 * special.chdtri(self.density.dim, 1e-6)
+
+        def lie_on(shape: Shape, z: np.ndarray) -> np.ndarray:
+            return shape.gaussian.distance2(Partition((shape,), self.symmetry).assign(z).z) < reach
+
+        for shape in self.poor:
+            if lie_on(shape, z[:: max(len(z) // 64, 1)]).any() and not lie_on(shape, some).any():
+                found |= lie_on(shape, z)
+        return found
+
     @one_at_a_time
     def aligned_draws(self, draws: Any, argument: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The mode of each of the user's draws, and the draws in that mode's labelling."""
@@ -223,6 +238,7 @@ def pool(
     *,
     independent: bool,
     judged: Callable[[np.ndarray], np.ndarray] | None = None,
+    poor: Sequence[Shape] = (),
     **fields: Any,
 ) -> Posterior:
     """Thin each mode's draws to its share of as large a sample as they allow, and interleave.
@@ -236,6 +252,7 @@ def pool(
     order = np.argsort(-shares, kind="stable")
     counts = np.diff(np.round(size * np.cumsum(shares[order])), prepend=0).astype(int)
     kept = (available[order] > 0) & ((counts > 0) | counted[order])
+    poor = *poor, *(modes[index].shape for index in order[~kept])
     order, counts = order[kept], counts[kept]
     counts[0] += size - counts.sum()
     labels = job.rng.permutation(np.repeat(np.arange(len(order)), counts))
@@ -261,6 +278,7 @@ def pool(
         else _least_ess([judged(z)] if judged else values.values(), labels, masses.shares),
         (few, density.log_density(few)),
         density.model.density_id,
+        poor=poor,
         **fields,
     )
 

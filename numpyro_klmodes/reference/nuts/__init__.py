@@ -210,6 +210,7 @@ def _pool(chains: Chains, masses: Masses, budget: Budget) -> Posterior:
         symmetry=chains.partition.symmetry,
         searched=chains.found.searched,
         ambiguous=chains.found.ambiguous,
+        poor=chains.found.poor,
     )
 
 

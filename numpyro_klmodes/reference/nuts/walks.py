@@ -87,10 +87,12 @@ def started(
     job: Job, points: np.ndarray, frame: Gaussian, symmetry: Symmetry | None, jumps: Ambiguous
 ) -> list[Walk]:
     """`frame` gives the first scales. Units begin in any mode, so that a stuck one shows."""
-    walks = [
-        Walk.at(point, first_transport(job.density, job.rng, frame.mean_field().at(point)), jumps)
-        for point in jumps.shuffled(job.rng, points)
-    ]
+    if jumps.units:  # all combinations are much alike, so the frame serves as it is
+        transport = first_transport(job.density, job.rng, jumps.frame(frame))
+        return [Walk.at(point, transport, jumps) for point in jumps.shuffled(job.rng, points)]
+    frames = (frame.mean_field().at(point) for point in points)
+    transports = [first_transport(job.density, job.rng, each) for each in frames]
+    walks = [Walk.at(*start, jumps) for start in zip(points, transports, strict=True)]
     for count in _WINDOWS:
         found = _run(job, walks, [count] * len(walks), True, depth=_WINDOW_DEPTH)
         walks = [walk.rescaled(job, made.z[count // 3 :], symmetry) for walk, made in found]

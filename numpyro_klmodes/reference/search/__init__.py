@@ -11,7 +11,7 @@ from ...results.reference import Searched
 from ...transport.scouting import Scouted
 from ..agreement import classes_of
 from ..ambiguous import NO_UNITS, Ambiguous
-from ..partition import Partition
+from ..partition import Partition, Shape
 from ..problems import IMPROPER, SEARCH_UNFINISHED, Problem
 from .candidates import NEGLIGIBLE, Candidate, Search
 from .flows import Flows
@@ -42,6 +42,7 @@ class Modes:
     searched: Searched
     ambiguous: Ambiguous
     problems: tuple[Problem, ...]
+    poor: tuple[Shape, ...]  # optima with next to no mass
     unlisted: np.ndarray | None = None  # points in many basins, if the partition is only a start
 
     @property
@@ -73,12 +74,18 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
             bar.set_postfix(modes=len(groups), refresh=False)
             bar.update()
             is_unlisted |= search.is_product and round_ > 1
-            if finished or is_unlisted or len(search.candidates) > MAX_CANDIDATES:
+            finished &= not search.is_overrun
+            if (
+                finished
+                or is_unlisted
+                or search.is_overrun
+                or len(search.candidates) > MAX_CANDIDATES
+            ):
                 break
         if search.runaway_sites:
             problems, unlisted = [IMPROPER(sites=", ".join(search.runaway_sites[:3]))], None
         else:
-            is_unlisted |= not finished and job.asked.restricted
+            is_unlisted |= not (finished or search.is_overrun) and job.asked.restricted
             unlisted = _points_in_basins(search, hints) if is_unlisted and use_nuts else None
             problems = [SEARCH_UNFINISHED] * (unlisted is None and (is_unlisted or not finished))
             if unlisted is None or search.is_product:
@@ -91,6 +98,7 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
         _searched(search, outcome),
         search.ambiguous if search.is_product or len(groups) > 1 else NO_UNITS,
         tuple(problems),
+        tuple(c for c in search.candidates if not search.matters(c)),
         unlisted,
     )
 

@@ -35,7 +35,7 @@ _SMOOTHING_COST = 8 / 3  # of a climb, relative to a plain one
 _VALLEY = 0.3  # nats of ELBO
 _SAME_HEIGHT, _SAME_PLACE = 0.25, 0.5  # of two climbs' ends: in nats, and in squared sds
 _SURPRISE = 2.0  # nats above what the known modes explain
-_LOW_SUMMITS, _WIDER = 4, 3.0  # of scans, that are followed anyway; nats that others may gain
+_LOW_SUMMITS, _LEFT_OUT = 4, 1e-3  # of scans: so many are followed, and all but this mass
 _IN_VAIN = 6
 _FEW = 16  # coordinates
 _WORTH_BLOCKS = 3.0  # nats below the best, down to which a mode is searched from
@@ -59,6 +59,14 @@ class Candidate(Shape):
     scouted: Scouted | None = None
 
 
+def _that_matter(summits: list[tuple[Gaussian, float]], peak: float) -> int:
+    """How many hold nearly all the mass, beside a known `peak` as wide as the first."""
+    heights = np.array([height for _, height in summits if height > -np.inf])
+    widths = np.array([frame.log_det for frame, _ in summits[: len(heights)]])
+    rest = np.logaddexp.accumulate((heights + widths)[::-1])[::-1]
+    return int(np.sum(rest > np.logaddexp(rest[:1], peak + widths[:1]) + np.log(_LEFT_OUT)))
+
+
 class Search:
     """Finds the first candidate when made, and further ones with each `next_round`.
 
@@ -68,6 +76,8 @@ class Search:
         The end of each blind start that could be followed.
     ambiguous, is_product
         The best mode's units that have other modes; and whether those are too many to list.
+    is_overrun
+        Whether a scan showed more peaks that matter than can be followed.
     """
 
     def __init__(self, job: Job, *, may_scout: bool = True) -> None:
@@ -82,7 +92,7 @@ class Search:
         self.arrivals: list[Landmark] = []
         self.num_starts, self.ambiguous, self.is_product = 0, NO_UNITS, False
         self._searched: set[Gaussian] = set()  # by block, or only another's combination
-        self._block_searches = 0
+        self._block_searches, self.is_overrun = 0, False
         self.runaway_sites: list[str] = []
         z, log_p = self.starts.usable(effort.STARTS(density))
         self.symmetry = find_symmetry(density, z, log_p) if job.fold_relabellings else None
@@ -136,7 +146,7 @@ class Search:
         is_costly = self.best.scouted or (self.blocks.has_rugged_units and self._density.dim > _FEW)
         count = min(count, effort.COSTLY_CLIMBS) if is_costly else count
         for start in hints[:: 4 if count < 6 else 1]:
-            self.follow(start)
+            self.follow(start, is_hint=True)
         # With one peak so far, one swarm is enough.
         is_plain = is_costly or self._smooth or (self.arrivals and len(self._landmarks) == 1)
         if is_plain or effort.SWARM(self._density) <= count:
@@ -202,11 +212,10 @@ class Search:
 
     def _follow_summits(self, summits: list[tuple[Gaussian, float]]) -> None:
         """Highest first, until several in turn are only new places on a known ridge."""
-        floor = max([self._peak, *(height for _, height in summits)]) - NEGLIGIBLE - _WIDER
-        in_vain = 0
-        for rank, (summit, height) in enumerate(summits):
-            is_full = len(self.candidates) > effort.MAX_CANDIDATES or in_vain >= _IN_VAIN
-            if is_full or (rank >= _LOW_SUMMITS and not height > floor):
+        count, in_vain = max(_that_matter(summits, self._peak), _LOW_SUMMITS), 0
+        self.is_overrun |= bool(self.blocks.rugged) and count > effort.MAX_SUMMITS
+        for summit, _ in summits[: _LOW_SUMMITS if self.is_overrun else count]:
+            if in_vain >= _IN_VAIN:
                 break
             places, modes = len(self._landmarks), len(self.candidates)
             self.follow(summit.loc, summit)
@@ -291,7 +300,12 @@ class Search:
         return next((e for e in level if e.frame.apart2(z, e.point) < _SAME_PLACE), None)
 
     def follow(
-        self, start: np.ndarray, frame: Gaussian | None = None, *, may_redraw: bool = True
+        self,
+        start: np.ndarray,
+        frame: Gaussian | None = None,
+        *,
+        may_redraw: bool = True,
+        is_hint: bool = False,
     ) -> Landmark | None:
         """To a known or a new landmark, if any. `frame` has the scales, if not the best mode's."""
         if self.runaway_sites:
@@ -312,6 +326,7 @@ class Search:
             top = best.log_mass - best.gaussian.entropy
             if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
+                hopeless &= not is_hint  # since the report should say where a guide sits
                 if self._leads_into_funnel(z):
                     frame, hopeless = best.gaussian, False
                 elif not hopeless:
