@@ -18,7 +18,7 @@ REMEDIES = {  # for each cause of the KL, and for what is none of them
     "optimization": "Train longer, or refit with klm.fit, which runs to convergence.",
     "factorization": "Use a guide with correlations, such as {correlated_family}.",
     "modes": "Cover every mode with a mixture guide: klm.repair builds one.",
-    "stray": "Refit with klm.fit, which tries many starts, or use klm.repair.",
+    "stray": "klm.repair starts again from the modes that hold the mass.",
     "units": "Use the draws in report.reference, which has every combination.",
     "shape": "The posterior is not Gaussian: klm.repair fits a guide to its shape.",
     "hierarchy": "Use klm.AutoHierarchical, or let klm.repair fit a guide to the draws.",

@@ -21,7 +21,7 @@ from .set_up import order_note
 from .symmetries import symmetry_notes
 
 _UNAVOIDABLE = 0.015  # nats of ELBO that SVI's own noise leaves at the end
-_MOSTLY = 0.5  # of a row's variance, lost between modes
+_MOSTLY = 0.5  # of a row's variance, lost between modes; or of a guide's draws
 
 
 def findings_of(
@@ -79,6 +79,8 @@ def _remedy(
     kl, dim = split.kl, pair.posterior.density.dim
     if guide.sampler.flat.no_density == POINT_MASS:
         return "A point estimate has no spread: use AutoNormal or a richer guide."
+    if pair.stray_share > _MOSTLY:
+        return remedies["stray"]
     if straddles(judgement) or pair.rows["lost_between_modes"].max() > _MOSTLY:
         return remedies["modes"]
     if pair.posterior.unlisted:  # whose KL has no causes to rank

@@ -14,6 +14,7 @@ NO_MODE = -1  # the label of a point outside the support
 _GAUSSIAN_DOF = 1000.0  # as good as infinite
 NOTABLE_SHARE = 0.01  # of a mode whose problems are the reference's
 NEGLIGIBLE_SHARE = 1e-4  # of one that may be left out
+MUCH_WIDER = np.log(5)  # one mode than another, so that no step size suits both
 _MAX_USEFUL_ERROR = 0.5  # nats; beyond it the error is itself unknown
 
 

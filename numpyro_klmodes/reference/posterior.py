@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from ..effort import NUM_CHAINS, Budget
 from ..gaussian import Gaussian
@@ -26,6 +25,7 @@ from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Part
 from .problems import CUT_OFF, IMPROPER, Problem
 
 _HEAVY_SHARE = 0.05  # of a mode whose labels matter
+_STRAY_REACH = 10.0  # sds of a poor optimum, in each coordinate
 _MAX_SWITCH_RATE = 0.005  # of its draws; fewer cannot move a moment
 
 
@@ -212,10 +212,12 @@ class Posterior:
     def strays(self, z: np.ndarray) -> np.ndarray:
         """The points that lie on a poor optimum, and so in no mode."""
         found, some = np.zeros(len(z), bool), self.z[:: max(len(self.z) // 1000, 1)]
-        reach = 2 * special.chdtri(self.density.dim, 1e-6)
 
         def lie_on(shape: Shape, z: np.ndarray) -> np.ndarray:
-            return shape.gaussian.distance2(Partition((shape,), self.symmetry).assign(z).z) < reach
+            labels, z, _ = Partition((shape, *(m.shape for m in self.modes)), self.symmetry).assign(
+                z
+            )
+            return (labels == 0) & (shape.gaussian.distance2(z) < _STRAY_REACH**2 * z.shape[1])
 
         for shape in self.poor:
             if lie_on(shape, z[:: max(len(z) // 64, 1)]).any() and not lie_on(shape, some).any():

@@ -118,7 +118,13 @@ def _(report: Report) -> Iterator[Section]:
     columns = ["verdict", *rows.columns.drop("verdict")]
     yield f"Rows, worst first ({len(rows):,})", [rows[columns].dropna(axis=1, how="all")]
     yield f"Modes ({len(report.modes):,})", [report.modes]
+    yield from _units(report.units)
     yield "KL, ELBO and evidence", _evidence(report)
+
+
+def _units(units: pd.DataFrame) -> Iterator[Section]:
+    if len(units):
+        yield f"Ambiguous units ({len(units.index.unique('unit')):,})", [units.reset_index("mode")]
 
 
 def _evidence(report: Report) -> Iterator[Block]:
@@ -152,6 +158,7 @@ def _(fit: Fit) -> Iterator[Section]:
 @_sections.register
 def _(reference: Reference) -> Iterator[Section]:
     yield f"Modes ({len(reference.modes):,})", [reference.modes]
+    yield from _units(reference.units)
     sites = {
         name: (str(draws.shape), ", ".join(["chain", "draw", *reference.dims.get(name, ())]))
         for name, draws in reference.samples.items()

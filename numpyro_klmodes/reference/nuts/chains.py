@@ -24,7 +24,7 @@ from ..kernel import (
     kernel_for,
     quarter_turn_depth,
 )
-from ..partition import Partition, Shape, degrees_of_freedom
+from ..partition import MUCH_WIDER, Partition, Shape, degrees_of_freedom
 from ..posterior import Mode
 from ..search import Modes
 
@@ -33,7 +33,6 @@ _EACH = range(NUM_CHAINS)
 _WARMUP_DRAWS = 100  # as only the step size adapts
 PILOT_DRAWS = (100, 200, 400, 400)  # per chain, for each attempt at a frame
 _LAP_DRAWS = 200  # with several modes, a chain that has left its own is put back this often
-_MUCH_WIDER = np.log(5)  # one mode than another
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class Chains:
         """The draws assigned to a mode and their log densities, chain after chain."""
         widths = [tuning.frame.log_det / tuning.frame.dim for tuning in self.tunings]
         # A chain tuned to a much wider mode sticks when it lands in this one.
-        usable = [r for r in self.records if widths[r.source] < widths[mode] + _MUCH_WIDER]
+        usable = [r for r in self.records if widths[r.source] < widths[mode] + MUCH_WIDER]
         usable.sort(key=lambda record: record.chain)
         z = [record.z[record.labels == mode] for record in usable]
         log_p = np.concatenate([[], *(record.log_p[record.labels == mode] for record in usable)])
@@ -207,7 +206,7 @@ class Chains:
         frame = self.tunings[mode].frame
         reach = special.chdtri(frame.dim, 1e-7)
         for other in (tuning.frame for tuning in self.tunings):
-            narrower = (frame.log_det - other.log_det) / frame.dim > _MUCH_WIDER / 2
+            narrower = (frame.log_det - other.log_det) / frame.dim > MUCH_WIDER / 2
             if narrower and frame.distance2(other.loc) < reach:
                 return True
         z = self.draws_in(mode)[0]

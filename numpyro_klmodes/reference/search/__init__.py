@@ -104,7 +104,7 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
 
 
 def _searched(search: Search, outcome: Outcome | None) -> Searched:
-    if not search.arrivals and _has_no_labels(search):
+    if not (search.arrivals or search.is_overrun) and _has_no_labels(search):
         return Searched(search.num_starts)
     blocks, evidence = search.blocks, outcome and outcome.log_evidence
     return Searched(

@@ -140,6 +140,8 @@ class Search:
     def next_round(self, hints: Sequence[np.ndarray] = ()) -> None:
         branches = [] if self._block_searches else branch_peaks(self._density, self.best.gaussian)
         self.by_block([*hints, *branches])
+        if self.is_overrun:
+            return
         for start in branches:
             self.follow(start)
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
@@ -187,7 +189,9 @@ class Search:
 
     def by_block(self, hints: Sequence[np.ndarray] = ()) -> None:
         """From the best modes, as long as that brings better ones."""
-        while self._block_searches < effort.BLOCK_SEARCHES and not self.runaway_sites:
+        while self._block_searches < effort.BLOCK_SEARCHES and not (
+            self.runaway_sites or self.is_overrun
+        ):
             is_early = self._block_searches < effort.BLOCK_SEARCHES / 2
             floor = self.best.log_mass - _WORTH_BLOCKS * is_early
             waiting = [c for c in self.candidates if c.gaussian not in self._searched]
@@ -214,7 +218,7 @@ class Search:
         """Highest first, until several in turn are only new places on a known ridge."""
         count, in_vain = max(_that_matter(summits, self._peak), _LOW_SUMMITS), 0
         self.is_overrun |= bool(self.blocks.rugged) and count > effort.MAX_SUMMITS
-        for summit, _ in summits[: _LOW_SUMMITS if self.is_overrun else count]:
+        for summit, _ in summits[: effort.OVERRUN_SUMMITS if self.is_overrun else count]:
             if in_vain >= _IN_VAIN:
                 break
             places, modes = len(self._landmarks), len(self.candidates)

@@ -9,7 +9,7 @@ from ...gaussian import from_root
 from ...gaussian.swarm import PADDING, climb_blocks
 from ...model.density import Density
 from ..ambiguous import Unit
-from ..partition import NEGLIGIBLE_SHARE, Shape
+from ..partition import MUCH_WIDER, NEGLIGIBLE_SHARE, Shape
 
 _STEPS = 60
 _SAME_PLACE = 1.0  # scales
@@ -98,6 +98,8 @@ class Layer:
         theirs = min((other.gaussian for other in others), key=lambda g: g.distance2(ours.loc))
         if max(ours.distance2(theirs.loc), theirs.distance2(ours.loc)) < _APART**2:
             return False
+        if abs(ours.log_det - theirs.log_det) > MUCH_WIDER * ours.dim:  # as a spike and its slab
+            return True
         # Denser towards the ends, since the valley lies close to a narrow mode.
         shares = np.r_[0, 1, 1 / (1 + np.exp(np.linspace(-4, 4, 11)))]
         path = [(coordinates, ours.loc + share * (theirs.loc - ours.loc)) for share in shares]
