@@ -49,14 +49,10 @@ class Unit:
 
     def name(self, labels: np.ndarray) -> str:
         """From the labels of all coordinates: `x[7, 0]` and `x[7, 1]` make `x[7]`."""
-        sites: dict[str, list[str]] = {}
+        rows: dict[str, list[str]] = {}
         for label in labels[self.coordinates]:
-            sites.setdefault(label.partition("[")[0], []).append(label)
-        names = []
-        for own in sites.values():
-            rows = {label.rpartition(", ")[0] for label in own}
-            names += [f"{rows.pop()}]"] if own[1:] and len(rows) == 1 and all(rows) else own
-        return ", ".join(names)
+            rows.setdefault(label.rpartition(", ")[0] or label, []).append(label)
+        return ", ".join(f"{row}]" if own[1:] else own[0] for row, own in rows.items())
 
 
 class Ambiguous(NamedTuple):

@@ -12,12 +12,11 @@ from ...gaussian import Gaussian, independent
 from ...model.interactions import layers_of
 from ...model.job import Job
 from ...model.starts import Starts
-from ..ambiguous import Ambiguous, Unit
+from ..ambiguous import Ambiguous
 from .redraws import Layer
 from .scans import scan
 
-_RESTLESS = 0.15  # of a unit's climbs alone in their place, from which it is scanned
-_FROM_SCANS = 16  # summits of such a unit that are weighed
+_FROM_SCANS = 16  # summits of a unit that are weighed
 _UNRESOLVED = 0.02  # of a prior, from which its scan counts as unfinished
 
 
@@ -52,38 +51,38 @@ class Blocks:
         self.scanned, self.rugged, self.unfinished = set[int](), set[int](), set[int]()
 
     def redrawn(
-        self, z: np.ndarray, scales: np.ndarray, hints: Sequence[np.ndarray] = ()
+        self,
+        z: np.ndarray,
+        scales: np.ndarray,
+        hints: Sequence[np.ndarray],
+        *,
+        may_scan: bool = True,
     ) -> tuple[np.ndarray, Ambiguous]:
         """With each unit that has several peaks at its heaviest, and those that are ambiguous."""
         z, found = z.copy(), []
         for units in self.layers:
             starts = np.vstack([z, -z, *hints, self._starts.blind(effort.REDRAWS(self._density))])
-            modes = self._modes_in(
-                Layer(self._density, units, z.copy(), scales), units, starts, scales
-            )
+            layer = Layer(self._density, units, z.copy(), scales)
+            ends = layer.ends_from(starts)
+            if may_scan and len(more := self._from_scans(layer.restless(ends), ends[0], scales)):
+                ends = np.vstack([ends, layer.ends_from(more)])
+            modes = layer.modes(ends)
+            self.has_rugged_units |= layer.has_several_peaks
             for unit in modes:
                 z[unit.coordinates] = unit.shapes[0].gaussian.loc
             found.append(tuple(unit for unit in modes if unit.shapes[1:]))
         return z, Ambiguous(tuple(filter(None, found)))
 
-    def _modes_in(
-        self, layer: Layer, units: list[np.ndarray], starts: np.ndarray, scales: np.ndarray
-    ) -> list[Unit]:
-        places = layer.places(ends := layer.ends_from(starts))
-        restless = [units[index] for index, each in places.items() if each.unseen > _RESTLESS]
-        more, spent = np.tile(ends[0], (_FROM_SCANS, 1)), self.scan_points
-        for unit in restless:
+    def _from_scans(self, units: list[np.ndarray], z: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """Further starts for these units."""
+        starts, spent = np.tile(z, (_FROM_SCANS * bool(units), 1)), self.scan_points
+        for unit in units:
             if self.scan_points - spent > effort.SCAN_POINTS(self._density):
                 self.unfinished.update(unit.tolist() if self.rugged else ())
                 continue
-            best = self._summits(ends[0], scales, unit, unit)[:_FROM_SCANS]
-            for row, (summit, _) in zip(more, best, strict=False):
+            for row, (summit, _) in zip(starts, self._summits(z, scales, unit, unit), strict=False):
                 row[unit] = summit.loc[unit]
-        if restless:
-            places = layer.places(ends := np.vstack([ends, layer.ends_from(more)]))
-        modes = layer.modes(ends, places)
-        self.has_rugged_units |= layer.has_several_peaks
-        return modes
+        return starts
 
     def summits(self, z: np.ndarray, scales: np.ndarray) -> list[tuple[Gaussian, float]]:
         """Of scans along the coordinates that are in no unit, and their heights; highest first."""

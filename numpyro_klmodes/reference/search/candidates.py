@@ -145,12 +145,15 @@ class Search:
         for start in branches:
             self.follow(start)
         count = effort.CLIMBS(self._density, _SMOOTHING_COST if self._smooth else 1)
-        is_costly = self.best.scouted or (self.blocks.has_rugged_units and self._density.dim > _FEW)
+        has_units = self.blocks.has_rugged_units
+        is_costly = self.best.scouted or self.is_product or (has_units and self._density.dim > _FEW)
         count = min(count, effort.COSTLY_CLIMBS) if is_costly else count
         for start in hints[:: 4 if count < 6 else 1]:
             self.follow(start, is_hint=True)
         # With one peak so far, one swarm is enough.
-        is_plain = is_costly or self._smooth or (self.arrivals and len(self._landmarks) == 1)
+        is_plain = (
+            is_costly or has_units or self._smooth or (self.arrivals and len(self._landmarks) == 1)
+        )
         if is_plain or effort.SWARM(self._density) <= count:
             arrivals = list(filter(None, map(self.follow, self.starts.usable(count)[0])))
         else:
@@ -243,7 +246,8 @@ class Search:
 
     def settled(self, z: np.ndarray) -> np.ndarray:
         """With each unit in its heaviest mode."""
-        return self.blocks.redrawn(z, self.best.gaussian.conditional_sd)[0]
+        best = self.best.gaussian
+        return self.blocks.redrawn(z, best.conditional_sd, [best.loc], may_scan=False)[0]
 
     def summits(self, hints: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The ends of climbs from the hints and then from blind starts, and their heights."""

@@ -15,6 +15,7 @@ _STEPS = 60
 _SAME_PLACE = 1.0  # scales
 _NUDGE, _OFF_PEAK = 0.1, 0.1  # scales, for the curvature; and squared sds from a peak
 _APART, _VALLEY = 4.0, 3.0  # sds and nats between two modes, or NUTS crosses by itself
+_RESTLESS = 0.15  # of a unit's climbs
 _DOF = 10.0
 
 
@@ -39,15 +40,20 @@ class Layer:
         slopes = self._density.with_gradients
         return climb_blocks(slopes, z, self._blocks, self._scales, reach, _STEPS)
 
-    def places(self, ends: np.ndarray) -> dict[int, "Places"]:
+    def restless(self, ends: np.ndarray) -> list[np.ndarray]:
+        """The units in which many climbs were alone in their place."""
+        return [self._units[i] for i, each in self._places(ends).items() if each.unseen > _RESTLESS]
+
+    def _places(self, ends: np.ndarray) -> dict[int, "Places"]:
         """For the units whose climbs did not all end where the first did."""
         white = ends / self._scales
         apart = np.abs(white - white[0])[:, self._blocks] * (self._blocks != PADDING)
         spread = np.flatnonzero(apart.max(axis=(0, 2)) > _SAME_PLACE).tolist()
-        return {index: _places(white[:, self._units[index]]) for index in spread}
+        return {index: _distinct(white[:, self._units[index]]) for index in spread}
 
-    def modes(self, ends: np.ndarray, places: dict[int, "Places"]) -> list[Unit]:
-        """Each of those units with its modes that matter, by Laplace's method."""
+    def modes(self, ends: np.ndarray) -> list[Unit]:
+        """Each unit whose climbs ended apart, with its modes that matter by Laplace's method."""
+        places = self._places(ends)
         shapes: dict[int, list[Shape]] = {index: [] for index in places}
         for turn in range(max((len(each.rows) for each in places.values()), default=0)):
             units = {i: self._units[i] for i, each in places.items() if turn < len(each.rows)}
@@ -114,7 +120,7 @@ class Places(NamedTuple):
     unseen: float  # the share of the climbs that were alone in theirs
 
 
-def _places(white: np.ndarray) -> Places:
+def _distinct(white: np.ndarray) -> Places:
     rows, alone, left = [], 0, np.arange(len(white))
     while len(left):
         is_near = ~(np.abs(white[left] - white[left[0]]).max(axis=1) > _SAME_PLACE)
