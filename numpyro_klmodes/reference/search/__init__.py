@@ -60,7 +60,7 @@ def find_modes(job: Job, hints: Sequence[np.ndarray], *, use_nuts: bool = True) 
         for round_ in range(1, 0 if is_unlisted else SEARCH_ROUNDS + 1):
             seen = {candidate for group in groups for candidate in group if round_ > 1}
             search.next_round(hints if round_ == 1 else ())
-            is_rugged = search.blocks.rugged or unseen_share(search) > RUGGED
+            is_rugged = search.blocks.has_rugged_globals or unseen_share(search) > RUGGED
             if round_ > 1 and is_rugged and not (outcome or search.is_product):
                 outcome = search_globally(job, search)
             candidates = [c for c in search.candidates if search.matters(c)]

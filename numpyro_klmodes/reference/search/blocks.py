@@ -47,8 +47,17 @@ class Blocks:
         others = np.setdiff1d(np.flatnonzero(~model.inert), in_units)
         count = effort.SCANNED_COORDINATES(job.density, effort.SCAN_PILOT)
         self._others = others[np.argsort(sizes[others], kind="stable")][:count]
+        self._ripples = np.full(model.dim, np.inf)
         self.has_rugged_units, self.scan_points = False, 0
         self.scanned, self.rugged, self.unfinished = set[int](), set[int](), set[int]()
+
+    @property
+    def has_rugged_globals(self) -> bool:
+        return not self.rugged.isdisjoint(self._others.tolist())
+
+    def refined(self, scales: np.ndarray) -> np.ndarray:
+        """No wider than the ripples that scans have shown, which a broad mode smooths over."""
+        return np.fmin(scales, self._ripples)
 
     def redrawn(
         self,
@@ -59,12 +68,13 @@ class Blocks:
         may_scan: bool = True,
     ) -> tuple[np.ndarray, Ambiguous]:
         """With each unit that has several peaks at its heaviest, and those that are ambiguous."""
-        z, found = z.copy(), []
+        z, found, scales = z.copy(), [], self.refined(scales)
         for units in self.layers:
             starts = np.vstack([z, -z, *hints, self._starts.blind(effort.REDRAWS(self._density))])
             layer = Layer(self._density, units, z.copy(), scales)
             ends = layer.ends_from(starts)
             if may_scan and len(more := self._from_scans(layer.restless(ends), ends[0], scales)):
+                layer = Layer(self._density, units, z.copy(), self.refined(scales))
                 ends = np.vstack([ends, layer.ends_from(more)])
             modes = layer.modes(ends)
             self.has_rugged_units |= layer.has_several_peaks
@@ -80,8 +90,11 @@ class Blocks:
             if self.scan_points - spent > effort.SCAN_POINTS(self._density):
                 self.unfinished.update(unit.tolist() if self.rugged else ())
                 continue
-            for row, (summit, _) in zip(starts, self._summits(z, scales, unit, unit), strict=False):
+            summits = [summit for summit, _ in self._summits(z, scales, unit, unit)]
+            for row, summit in zip(starts, summits, strict=False):
                 row[unit] = summit.loc[unit]
+            if summits and not self.rugged.isdisjoint(unit):
+                self._ripples[unit] = summits[0].sd[unit]
         return starts
 
     def summits(self, z: np.ndarray, scales: np.ndarray) -> list[tuple[Gaussian, float]]:

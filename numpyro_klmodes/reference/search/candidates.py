@@ -210,7 +210,7 @@ class Search:
         frame, scales = origin.gaussian, origin.gaussian.conditional_sd
         z, ambiguous = self.blocks.redrawn(frame.loc, scales, hints)
         if (z != frame.loc).any() and self.blocks.has_rugged_units:
-            self.follow(z, may_redraw=False)
+            self.follow(z, self._unit_frame(), may_redraw=False)
             if self.best.log_mass > origin.log_mass + _WORTH_BLOCKS:
                 return
         self._follow_summits(self.blocks.summits(frame.loc, scales))
@@ -230,19 +230,26 @@ class Search:
 
     def _combine(self, z: np.ndarray, ambiguous: Ambiguous) -> None:
         """Each combination of the units' modes becomes a candidate, if they are few."""
-        most = effort.LISTED_COMBINATIONS(self._density)
+        most, level = effort.LISTED_COMBINATIONS(self._density), self.best.log_mass
         labels = ambiguous.combinations(most + 1)
         if len(ambiguous.units) > len(self.ambiguous.units):
             self.ambiguous = ambiguous
         self.is_product |= len(labels) > most
         points = ambiguous.carried(np.tile(z, (len(labels), 1)), labels)
         for point in points[: 1 if self.is_product else None]:
-            if landmark := self.follow(point, may_redraw=False):
+            landmark = self.follow(point, self._unit_frame(), may_redraw=False)
+            if landmark and self.best.log_mass < level + _WORTH_BLOCKS:
                 self._searched.add(landmark.frame)
 
     @property
     def _peak(self) -> float:
         return max((landmark.height for landmark in self._landmarks), default=-np.inf)
+
+    def _unit_frame(self) -> Gaussian:
+        """The best mode's, unless that is too wide for the units' peaks."""
+        best = self.best.gaussian
+        scales = self.blocks.refined(best.conditional_sd)
+        return independent(best.loc, scales) if np.any(scales < best.conditional_sd / 3) else best
 
     def settled(self, z: np.ndarray) -> np.ndarray:
         """With each unit in its heaviest mode."""
@@ -318,8 +325,10 @@ class Search:
         """To a known or a new landmark, if any. `frame` has the scales, if not the best mode's."""
         if self.runaway_sites:
             return None
+        # Smoothing at a broad mode's scale would wipe out a peak that a scan has found.
+        is_sharp = frame is not None and bool(self.blocks.rugged)
         best, frame = self.best, frame or self.best.gaussian
-        for smooth in dict.fromkeys([self._smooth, True]):
+        for smooth in dict.fromkeys([self._smooth and not is_sharp, True]):
             z, height, slope = self._climb(frame.at(start), smooth=smooth)
             if height == -np.inf:
                 continue
@@ -330,7 +339,7 @@ class Search:
                 return known
             is_poor = self.is_product or height < self._peak - NEGLIGIBLE
             if may_redraw and is_poor and self.blocks.has_rugged_units:
-                return self.follow(self.settled(z), may_redraw=False)
+                return self.follow(self.settled(z), self._unit_frame(), may_redraw=False)
             top = best.log_mass - best.gaussian.entropy
             if slope < _FLAT or (smooth and height > top - NEGLIGIBLE - best.gaussian.dim):
                 hopeless = height < top - NEGLIGIBLE - 7 * z.size  # even if 1,000 times wider
@@ -409,5 +418,9 @@ class Search:
             if self._landmark_at(z, height):
                 return
             if slope < _FLAT and best.distance2(z) < 9 * best.dim:
-                self._landmarks.append(Landmark(z, height, best))
+                # A peak far above the fit's typical density may be a narrow mode within it.
+                typical = self.best.log_mass - best.entropy
+                is_needle = not self._smooth and height > typical + best.dim + NEGLIGIBLE
+                frame = self._converge(best.at(z).scaled(0.01)) if is_needle else best
+                self._landmarks.append(Landmark(z, height, frame))
                 return

@@ -20,7 +20,7 @@ _CHUNK = 2**20  # elements
 
 
 class Scan(NamedTuple):
-    summits: np.ndarray  # of the peaks that the scan did not start on
+    summits: np.ndarray  # of its peaks
     scales: np.ndarray  # that suit each
     points: int
     is_rugged: bool
@@ -66,7 +66,7 @@ def scan(
     picks = peaks[:count]
     if is_rugged and len(partners):
         picks = np.union1d(picks, _peaks(_oddness(np.delete(grid, [0, 2], axis=1)))[:count])
-    picks = picks[np.abs(grid[picks, 0] - z[index]) > 5 * scales[index]]
+    picks = picks[is_rugged | (np.abs(grid[picks, 0] - z[index]) > 5 * scales[index])]
     summits = _with(z, index, grid[picks, 0])
     # A peak shows in full only once the others suit it, as a period's does given its phase.
     up = partial(climb_blocks, density.with_gradients, blocks=block[None])
