@@ -9,7 +9,7 @@ from .guides.hierarchical import AutoHierarchical
 from .guides.mixture import AutoGaussianMixture
 from .results.comparison import Comparison
 from .results.fit import Fit
-from .results.reference import Reference
+from .results.reference import Reference, Searched
 from .results.report import KL, Report
 from .results.verdicts import Finding, Tolerances, Verdict
 from .tables import mode_table, variance_table
@@ -24,6 +24,7 @@ __all__ = [
     "Fit",
     "Reference",
     "Report",
+    "Searched",
     "Tolerances",
     "Verdict",
     "audit",

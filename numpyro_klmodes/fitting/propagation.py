@@ -15,7 +15,7 @@ from .. import effort
 from ..gaussian import Gaussian, from_root
 from ..gaussian.converge import converge
 from ..gaussian.noise import matched_noise
-from ..reference.search.candidates import Search
+from ..reference.search.rounds import Search
 from .fitter import Fitter, Solution, start_at
 
 _MAX_DIM = 50  # as importance sampling gives the tilted moments

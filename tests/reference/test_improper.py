@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from numpyro_klmodes.reference.search.candidates import Search
+from numpyro_klmodes.reference.search.rounds import Search
 
 from ..helpers import audit, density_model, fixed_guide
 from ..toys import job_for

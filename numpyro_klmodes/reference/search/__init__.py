@@ -13,8 +13,9 @@ from ..agreement import classes_of
 from ..ambiguous import NO_UNITS, Ambiguous
 from ..partition import Partition, Shape
 from ..problems import IMPROPER, SEARCH_UNFINISHED, Problem
-from .candidates import NEGLIGIBLE, Candidate, Search
+from .candidates import NEGLIGIBLE, Candidate
 from .flows import Flows
+from .rounds import Search
 from .rugged import RUGGED, Outcome, search_globally, unseen_share
 
 NOT_RECURRING = Problem(

@@ -10,7 +10,8 @@ from ... import effort
 from ...model.job import Job
 from ...montecarlo import Estimate
 from ..tempering import SEARCHING, tempered
-from .candidates import Landmark, Search
+from .candidates import Landmark
+from .rounds import Search
 
 RUGGED = 0.25  # the unseen share from which blind starts are not enough
 _RECURRENCES = 2  # independent returns to the modes that matter, which end the search
