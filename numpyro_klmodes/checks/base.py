@@ -19,7 +19,7 @@ REMEDIES = {  # for each cause of the KL, and for what is none of them
     "factorization": "Use a guide with correlations, such as {correlated_family}.",
     "modes": "Cover every mode with a mixture guide: klm.repair builds one.",
     "stray": "klm.repair starts again from the modes that hold the mass.",
-    "units": "Use the draws in report.reference, which has every combination.",
+    "units": "klm.repair builds a guide with a mixture for each unit.",
     "shape": "The posterior is not Gaussian: klm.repair fits a guide to its shape.",
     "hierarchy": "Use klm.AutoHierarchical, or let klm.repair fit a guide to the draws.",
     "bounds": "The guides of klm.repair recompute it for every draw.",

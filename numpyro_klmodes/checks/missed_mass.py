@@ -13,7 +13,7 @@ from .pairing import Pairing, with_guide_mass
 from .parts import listed
 
 _CAPTURED_SHARE = 0.9  # of the guide, from which it is said to sit on one mode
-_COMMON = 0.05  # and from which a combination is counted apart
+_COMMON = 0.05  # and from which it is said to be often in a combination
 _NAMED = 4  # units
 
 
@@ -22,26 +22,29 @@ def captured_mode(modes: pd.DataFrame) -> int | None:
     return top if modes["guide_mass"].iloc[top] >= _CAPTURED_SHARE else None
 
 
-def _combinations(pair: Pairing) -> tuple[pd.DataFrame, np.ndarray]:
-    """Those of the units' modes that the guide is often in, and then all the rest as one."""
+def _margins(pair: Pairing) -> Iterator[pd.DataFrame]:
+    """A product's modes by each unit alone, and by whether the guide is often in them."""
     units = Ambiguous((tuple(pair.telling_units),))
-    ours, theirs = (
-        np.c_[side.design.labels, units.labels(side.z)] for side in (pair.guide, pair.reference)
-    )
-    distinct, labels = np.unique(np.vstack([ours, theirs]), axis=0, return_inverse=True)
-    counts = np.bincount(labels[: len(ours)], minlength=len(distinct))
-    common = np.flatnonzero(counts > _COMMON * len(ours))
-    cells = np.full(len(distinct), len(common))
-    cells[common] = answers = np.arange(len(common))
-    members = 1.0 * (cells[labels[len(ours) :]] == np.c_[[*answers, len(common)]])
-    errors = pair.posterior.design.error_of_mean(members)[0].clip(1 / len(theirs))
-    table = pd.DataFrame({"posterior_mass": members.mean(axis=1), "posterior_mass_se": errors})
-    return with_guide_mass(table, cells[labels[: len(ours)]]), np.arange(len(table))
+    count, sides = len(pair.guide.z), (pair.guide, pair.reference)
+    labels = np.vstack([np.c_[side.design.labels, units.labels(side.z)] for side in sides])
+    combinations = np.unique(labels, axis=0, return_inverse=True)[1]
+    counts = np.bincount(combinations[:count], minlength=len(labels))
+    for cells in (*labels.T, 1 * (counts[combinations] > _COMMON * count)):
+        members = 1.0 * (cells[count:] == np.arange(cells.max() + 1)[:, None])
+        errors = pair.posterior.design.error_of_mean(members)[0].clip(1 / members.shape[1])
+        table = pd.DataFrame({"posterior_mass": members.mean(axis=1), "posterior_mass_se": errors})
+        yield with_guide_mass(table, cells[:count])
 
 
 def missed_mass(pair: Pairing) -> Estimate:
-    """Among modes that agree on the asked rows, any will do."""
-    table, answers = _combinations(pair) if pair.telling_units else (pair.modes, pair.answers)
+    """Among modes that agree on the asked rows, any will do. Of a product, a lower bound."""
+    if not pair.telling_units or pair.stray_share > _CAPTURED_SHARE:
+        return _missed(pair.modes, pair.answers)
+    found = (_missed(table, table.index.to_numpy()) for table in _margins(pair))
+    return max(found, key=lambda each: each.value + 2 * each.se)
+
+
+def _missed(table: pd.DataFrame, answers: np.ndarray) -> Estimate:
     masses = table[["posterior_mass", "guide_mass"]].groupby(answers).sum()
     variances = (table[["posterior_mass_se", "guide_mass_se"]] ** 2).groupby(answers).sum()
     modes = masses.join(variances**0.5)

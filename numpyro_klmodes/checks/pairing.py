@@ -131,11 +131,11 @@ class Pairing:
     @cached_property
     def parts(self) -> list[Part]:
         """The two sides on the chosen coordinates: whole, and then within each heavy mode."""
-        score, sides = cache(self.draws.make_score), by_mode(self.guide, self.reference)
-        return [
-            Part(self.posterior, mode, whole, self.chosen, self.names[self.chosen], score)
-            for mode, whole in (sides.items() if len(self.chosen) else ())
-        ]
+        if not len(self.chosen):
+            return []
+        shared = self.chosen, self.names[self.chosen], cache(self.draws.make_score)
+        found = by_mode(self.posterior, self.guide, self.reference, self.telling_units)
+        return [Part(self.posterior, *part, *shared) for part in found]
 
     def _mean_field_columns(self) -> pd.DataFrame:
         """What a factorised Gaussian would lose in the mode where the guide is, and to whom."""

@@ -1,6 +1,6 @@
 """What the joint checks work on: both sides' judged coordinates, whole or within one mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from ..gaussian.contrasts import normalised
 from ..gaussian.moments import moments_of, shows_covariance, spread, tamed
 from ..guides.sampler import Score
 from ..montecarlo import Design
+from ..reference.ambiguous import Ambiguous, Unit
 from ..reference.posterior import Posterior
 from .marginals import compare_rows
 from .mismatch import Mismatch
@@ -55,29 +56,35 @@ def along(directions: np.ndarray, guide: Side, reference: Side) -> pd.DataFrame:
     return compare_rows(next(projections), next(projections), guide.design, reference.design)
 
 
-def by_mode(guide: Side, reference: Side) -> dict[int | None, tuple[Side, Side]]:
-    """Both sides whole, under None, and within each heavy mode that both cover."""
-    pairs: dict[int | None, tuple[Side, Side]] = {None: (guide, reference)}
+def by_mode(
+    posterior: Posterior, guide: Side, reference: Side, units: list[Unit]
+) -> Iterator[tuple[tuple[Side, Side], Gaussian, str]]:
+    """Both sides whole, and within each heavy mode that both cover. `units` are a product's."""
+    yield (guide, reference), posterior.modes[0].frame, ""
     shares = reference.shares
     for heavy in np.flatnonzero(shares >= _NOTABLE_MASS).tolist() if len(shares) > 1 else ():
         pair = guide.in_mode(heavy), reference.in_mode(heavy)
         if min(len(side.z) for side in pair) >= _MIN_DRAWS_IN_MODE:
-            pairs[heavy] = pair
-    return pairs
+            yield pair, posterior.modes[heavy].frame, f" in mode {heavy}"
+    if units and len(shares) == 1:
+        q, p = (
+            Side(Ambiguous((tuple(units),)).gathered(s.z), s.design) for s in (guide, reference)
+        )
+        yield (q, p), moments_of(p.z, correlated=False).correlated(), " within the units' modes"
 
 
 @dataclass(eq=False)
 class Part:
     posterior: Posterior
-    mode: int | None
     whole: tuple[Side, Side]  # with the coordinates that are not judged
+    rough: Gaussian  # for its covariance, if draws are few
+    place: str
     chosen: np.ndarray
     names: np.ndarray  # of those
     make_score: Callable[[], Score | None]
 
     def __post_init__(self) -> None:
         self.guide, self.reference = (side.columns(self.chosen) for side in self.whole)
-        self.place = "" if self.mode is None else f" in mode {self.mode}"
         self.unit = spread(self.reference.z)
 
     @cached_property
@@ -90,7 +97,7 @@ class Part:
             frame = moments_of(tamed(reference.halves()[0].z))
             if np.isfinite(frame.log_det):  # as it is not, if the chains are stuck
                 return frame
-        return self.posterior.modes[self.mode or 0].frame.marginal(chosen)
+        return self.rough.marginal(chosen)
 
     def mismatch_with(self, score: Score | None) -> Mismatch:
         (guide, reference), density = self.whole, self.posterior.density

@@ -68,7 +68,7 @@ class AutoGaussianMixture(PortableGuide):
         super().__init__(model, prefix=prefix, init_loc_fn=init_loc_fn)
 
     def distribution(self, start: jax.Array) -> dist.Distribution:
-        count, dim = self.num_components, self.latent_dim
+        count, dim = self.num_components, len(start)
 
         def param(name: str, initial: Any, constraint: Any = constraints.real) -> jax.Array:
             return jnp.asarray(

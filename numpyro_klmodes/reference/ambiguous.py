@@ -83,6 +83,10 @@ class Ambiguous(NamedTuple):
             z[:, unit.coordinates] = unit.carried(z[:, unit.coordinates], old, new)
         return z
 
+    def gathered(self, z: np.ndarray) -> np.ndarray:
+        """With each unit in its first mode."""
+        return self.carried(z, np.zeros((len(z), len(self.units)), int))
+
     def shuffled(self, rng: np.random.Generator, z: np.ndarray) -> np.ndarray:
         """With each unit in any of its modes, all alike."""
         counts = np.array([len(unit.shapes) for unit in self.units], int)

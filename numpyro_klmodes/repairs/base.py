@@ -47,8 +47,12 @@ class Task:
     @cached_property
     def causes(self) -> set[str]:
         """Those causes of the KL that any guide must cure to pass."""
-        is_like_first = self.judged.answers(self.asked, self.job.rng) == 0
-        return set() if self.judged.masses.shares @ is_like_first > 1 - _MINOR_MASS else {"modes"}
+        judged = self.judged
+        if judged.is_product and not self.aims_at_rows:
+            share = np.mean(~judged.ambiguous.labels(judged.z).any(axis=1))
+        else:
+            share = judged.masses.shares @ (judged.answers(self.asked, self.job.rng) == 0)
+        return set() if share > 1 - _MINOR_MASS else {"modes"}
 
     @cached_property
     def blur(self) -> np.ndarray:

@@ -4,6 +4,7 @@ from .base import GuideFamily
 from .ensembles import ensemble
 from .gaussians import fitted_to_draws, full_rank, low_rank, mean_field, mixtures, one_per_mode
 from .hierarchies import hierarchical
+from .products import product
 from .transports import transported, transported_mixtures
 
 _CORRELATED = {"optimization", "factorization"}
@@ -14,6 +15,7 @@ FAMILIES: tuple[GuideFamily, ...] = (
     GuideFamily("low rank", _CORRELATED, low_rank),
     GuideFamily("full rank", _CORRELATED, full_rank),
     GuideFamily("a Gaussian for each mode", _CORRELATED | {"modes"}, one_per_mode),
+    GuideFamily("product of units", _CORRELATED | {"modes"}, product),
     GuideFamily("hierarchical", _CORRELATED | {"shape"}, hierarchical),
     GuideFamily("Gaussians fitted to the draws", _EVERYTHING, fitted_to_draws),
     GuideFamily("transport", _CORRELATED | {"shape"}, transported),

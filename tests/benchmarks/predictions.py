@@ -69,7 +69,7 @@ def against_truth(name, model, rows, folder):
     )
     ratios, shifts = [], []
     for site, theirs in truth.items():
-        ours = np.reshape(rows[site], (-1, *theirs.shape[1:]))
+        ours = np.asarray(rows[site]).reshape(-1, *theirs.shape[1:])
         ratios += [*np.ravel(ours.std(axis=0) / theirs.std(axis=0))]
         shifts += [*np.ravel(np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) / theirs.std(axis=0))]
     return f"sds {min(ratios):.2f} to {max(ratios):.2f}, means within {max(shifts):.2f} sd"

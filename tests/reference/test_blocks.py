@@ -20,7 +20,7 @@ from numpyro_klmodes.results.reference import Searched
 
 from .. import landscapes
 from ..factors import normals
-from ..helpers import audit, codes, density_model, fixed_guide, reference
+from ..helpers import KEY, audit, codes, density_model, fixed_guide, reference, repair
 from ..toys import job_for
 
 ERROR = 4.5 * 0.5 / np.sqrt(1000)  # of a share, at the least ESS of a sound reference
@@ -68,6 +68,12 @@ def test_ambiguous_units_are_named_and_weighed(ambiguous):
     np.testing.assert_allclose(report.variance["posterior_sd"], sds.ravel(), rtol=2 * ERROR)
     assert len(json.loads(json.dumps(report.to_dict()))["units"]) == 2 * len(ambiguous)
     assert "position[7]" in report._repr_html_()
+    if len(ambiguous) > 1:
+        better = pickle.loads(pickle.dumps(repair(report)))
+        assert (better.report.guide_name, better.report.verdict) == ("AutoProduct", "trustworthy")
+        draws = better.guide.sample_posterior(KEY, better.params, tags, sample_shape=(20_000,))
+        is_near = np.linalg.norm(draws["position"] - tags.places, axis=2) < 2
+        np.testing.assert_allclose(is_near.mean(axis=0), masses, atol=ERROR)
 
 
 def test_jumps_between_unequal_widths_follow_a_shared_latent():

@@ -4,11 +4,13 @@ import itertools
 from dataclasses import replace
 from functools import cache
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 import numpyro_klmodes as klm
+from numpyro_klmodes.effort import Budget
 from numpyro_klmodes.model.quantities import Quantities
 from numpyro_klmodes.reference import method_for
 from numpyro_klmodes.reference.posterior import Request
@@ -24,6 +26,7 @@ MODELS = {
     "one": lambda: klm.models.correlated_gaussian(equicorrelated(0.5, 30)),
     "modes": klm.models.two_component_mixture,
     "funnel": klm.models.funnel,
+    "units": lambda: density_model(lambda x: -jnp.sum((x**2 - 9) ** 2), (8,)),
 }
 
 
@@ -31,17 +34,15 @@ MODELS = {
 def task_for(name):
     job = toys.job_for(MODELS[name]())
     job = replace(job, question=Quantities(job.density, "x")) if name == "funnel" else job
-    return Task(
-        job,
-        method_for("nuts" if name == "funnel" else "local", job.density).estimate(job, Request()),
-    )
+    method = method_for("nuts" if name in ("funnel", "units") else "local", job.density)
+    return Task(job, method.estimate(job, Request(Budget(ess=1000))))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, toys.STUDENT], ids=lambda family: family.name)
 def test_a_candidate_is_its_guide(family):
     assert family.cures <= set(CAUSES)
     names = ["modes" if "modes" in family.cures or family is toys.STUDENT else "one", "funnel"]
-    name, candidate = next((n, c) for n in names for c in family.build(task_for(n)))
+    name, candidate = next((n, c) for n in [*names, "units"] for c in family.build(task_for(n)))
     rng = task_for(name).job.rng
     guide = candidate.as_guide()
     tried, final = candidate.draw(rng, 4000), guide.draw(rng, 4000)
