@@ -38,9 +38,9 @@ def _margins(pair: Pairing) -> Iterator[pd.DataFrame]:
 
 def missed_mass(pair: Pairing) -> Estimate:
     """Among modes that agree on the asked rows, any will do. Of a product, a lower bound."""
-    if not pair.telling_units or pair.stray_share > _CAPTURED_SHARE:
-        return _missed(pair.modes, pair.answers)
-    found = (_missed(table, table.index.to_numpy()) for table in _margins(pair))
+    found = [_missed(pair.modes, pair.answers)]
+    if pair.telling_units:
+        found += (_missed(table, table.index.to_numpy()) for table in _margins(pair))
     return max(found, key=lambda each: each.value + 2 * each.se)
 
 
@@ -67,8 +67,9 @@ def _measure(pair: Pairing) -> Measurement | None:
 def _explain(found: Measurement, context: Context) -> Iterator[Fault]:
     modes, missed = context.pair.modes, with_error(found.value[0], found.se[0])
     cause = "units" if context.pair.telling_units else "modes"
-    if context.pair.stray_share > _CAPTURED_SHARE:
-        what, cause = "The guide sits on a local optimum that holds next to no mass", "stray"
+    if (share := context.pair.stray_share) > found.value[0] / 2:
+        who = "The guide" if share > _CAPTURED_SHARE else f"{share:.0%} of the guide"
+        what, cause = f"{who} sits on a local optimum that holds next to no mass", "stray"
     elif context.pair.telling_units:
         what = "The guide lacks combinations of the modes of several units"
     elif (mode := captured_mode(modes)) is not None:

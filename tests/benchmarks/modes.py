@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.modes STUDY [--only NAME ...] [--keys N ...]
 
-`found` audits a guide that sits on the heaviest mode. `peers` needs blackjax and dynesty.
+`found` audits a guide that sits on one mode. `peers` needs blackjax and dynesty.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from functools import partial
 import jax
 import numpy as np
 import numpyro
+from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy import stats
 
 import numpyro_klmodes as klm
@@ -72,12 +73,10 @@ def ours(landscape, key):
 
 
 def found(landscape, key):
-    """With a guide fitted by the package, which sits on one mode."""
+    """With a Gaussian guide at the optimum of one start, which sits on one mode."""
+    fit = klm.fit(key, landscape, AutoMultivariateNormal, num_starts=1, progress_bar=False)
     start = time.perf_counter()
-    report = klm.compare(
-        key, landscape, [numpyro.infer.autoguide.AutoMultivariateNormal], progress_bar=False
-    )
-    (report,) = report.values()
+    report = klm.audit(key, landscape, fit.guide, fit.params, progress_bar=False)
     draws = {name: report.draws["guide"].posterior[name].values for name in landscape.priors}
     missed = (landscape.masses - landscape.shares(draws)).clip(0).sum()
     hits, count, error = scored(landscape, landscape.shares(report.reference.samples))
