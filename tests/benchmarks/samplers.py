@@ -96,11 +96,11 @@ def blackjax_tempered(landscape, key):
 
 def dynesty_nested(landscape, key):
     dim, log_likelihood, sites = _problem(landscape)
-    compiled, rng = (
-        jax.jit(log_likelihood),
-        np.random.default_rng(np.asarray(jax.random.key_data(key))),
-    )
-    sampler = dynesty.NestedSampler(lambda u: float(compiled(u)), lambda u: u, dim, rstate=rng)
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    compiled = jax.jit(log_likelihood)
+    # Its default under 10 dimensions, uniform draws from ellipsoids, stalls on a narrow mode.
+    options = {"sample": "rwalk" if dim < 10 else "auto", "rstate": rng}
+    sampler = dynesty.NestedSampler(lambda u: float(compiled(u)), lambda u: u, dim, **options)
     sampler.run_nested(print_progress=False, maxcall=_MAX_CALLS)
     return sites(sampler.results.samples), sampler.results.importance_weights()
 
