@@ -45,7 +45,7 @@ class Allowance:
     """A count that falls as the model's cost rises: as many as fit into `work`, within bounds."""
 
     work: float
-    least: "int | Allowance"  # which may itself give way for the costliest models
+    least: int | Allowance  # which may itself give way for the costliest models
     most: int = _ANY
     elements: int | None = None  # bounds the count times the dimension, for memory
 
@@ -185,15 +185,15 @@ class Budget:
     is_frugal: bool = False  # so that it settles for a reliable ESS, where the target is costly
 
     @classmethod
-    def for_audit(cls, dim: int) -> "Budget":
+    def for_audit(cls, dim: int) -> Budget:
         """A large or hard model starts with fewer draws; the audit asks for more if undecided."""
         return cls(RELIABLE_ESS if dim > MANY_LATENTS else TARGET_ESS, is_frugal=True)
 
-    def at_a_cost_of(self, work_per_ess: float) -> "Budget":
+    def at_a_cost_of(self, work_per_ess: float) -> Budget:
         is_costly = self.is_frugal and work_per_ess * self.ess > FRUGAL_WORK
         return replace(self, ess=min(self.ess, RELIABLE_ESS)) if is_costly else self
 
-    def on(self, density: Costed) -> "Budget":
+    def on(self, density: Costed) -> Budget:
         draws = min(self.draws, KEPT_DRAWS // density.dim)
         return replace(self, draws=draws, gradients=self.gradients or GRADIENTS(density))
 

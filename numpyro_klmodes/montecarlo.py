@@ -36,7 +36,7 @@ class Design:
     labels: np.ndarray | None = None  # each draw's mode
     log_mass_se: np.ndarray | None = None  # given if each mode's count was set from its mass
 
-    def subset(self, keep: np.ndarray | slice) -> "Design":
+    def subset(self, keep: np.ndarray | slice) -> Design:
         labels = None if self.labels is None else self.labels[keep]
         return Design(self.independent, labels, self.log_mass_se)
 

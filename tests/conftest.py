@@ -3,15 +3,12 @@
 import gc
 import os
 import tempfile
-from importlib.metadata import version
 
 import pytest
 
 # The tests' own SVI runs and eager operations take far longer to compile than to run. The
 # package's programs keep the optimisation level that it asks for.
 XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if version("jaxlib").startswith("0.10."):  # later XLA aborts on this flag
-    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 
 ENVIRONMENT = {
     # Two test processes on two cores: spinning BLAS threads would only get in each other's way.

@@ -31,11 +31,11 @@ REMEDIES_AFTER_REPAIR = dict.fromkeys(REMEDIES, _NO_REPAIR)  # which has tried t
 class Check(NamedTuple):
     name: str  # of its row in `Report.checks`
     subject: str  # what it measures, as the start of a sentence that goes on with the place
-    measure: Callable[[Pairing], "Measurement | None"]  # None where it does not apply
-    explain: Callable[["Measurement", "Context"], Iterator["Fault"]]
+    measure: Callable[[Pairing], Measurement | None]  # None where it does not apply
+    explain: Callable[[Measurement, Context], Iterator[Fault]]
     explains_a_pass: bool = False  # or else only a failure
 
-    def run(self, pair: Pairing) -> "Measurement | None":
+    def run(self, pair: Pairing) -> Measurement | None:
         """Unless the check knows better, any doubt on any row keeps it from passing."""
         if (found := self.measure(pair)) is None or found.doubted is not None:
             return found
@@ -55,7 +55,7 @@ class Context(NamedTuple):
     """What else is known when a measurement is put into words."""
 
     pair: Pairing
-    judgement: "Judgement"
+    judgement: Judgement
     remedy: str  # for the largest cause of the KL
     remedies: Mapping[str, str] = REMEDIES
     is_mean_field: bool = False
@@ -118,7 +118,7 @@ class Measurement:
         """1 at the limit."""
         return np.nan_to_num(np.maximum(self.value / self.low, self.value / self.high), nan=0.0)
 
-    def worst(self, among: np.ndarray | None = None) -> "Entry":
+    def worst(self, among: np.ndarray | None = None) -> Entry:
         """Failed before undecided before passed."""
         keys = [self.severity, ~self.passed, self.failed]
         index = int(np.lexsort(keys if among is None else [*keys, among])[-1])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,6 @@ from ..results.verdicts import Tolerances
 from .marginals import compare_sites, guide_columns_only
 from .parts import Part, Side, by_mode
 
-Result = TypeVar("Result")
 _MIN_USABLE_DRAWS = 200  # for the joint checks, which split them up
 
 
@@ -85,7 +84,7 @@ class Pairing:
         if len(self.chosen) and not posterior.unlisted:
             self.rows = self.rows.join(self._mean_field_columns())
 
-    def once(self, work: Callable[["Pairing"], Result]) -> Result:
+    def once[Result](self, work: Callable[[Pairing], Result]) -> Result:
         """For what two checks, or two looks of one check, have in common."""
         if work not in self._done:
             self._done[work] = work(self)

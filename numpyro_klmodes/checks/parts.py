@@ -29,18 +29,18 @@ class Side:
     z: np.ndarray
     design: Design
 
-    def subset(self, keep: np.ndarray | slice) -> "Side":
+    def subset(self, keep: np.ndarray | slice) -> Side:
         return Side(self.z[keep], self.design.subset(keep))
 
-    def halves(self) -> tuple["Side", "Side"]:
+    def halves(self) -> tuple[Side, Side]:
         """One to find something on, and one to measure it on."""
         middle = len(self.z) // 2
         return self.subset(slice(middle)), self.subset(slice(middle, None))
 
-    def columns(self, chosen: np.ndarray) -> "Side":
+    def columns(self, chosen: np.ndarray) -> Side:
         return self if len(chosen) == self.z.shape[1] else Side(self.z[:, chosen], self.design)
 
-    def in_mode(self, mode: int) -> "Side":
+    def in_mode(self, mode: int) -> Side:
         return Side(self.z[self.design.labels == mode], Design(self.design.independent))
 
     @property

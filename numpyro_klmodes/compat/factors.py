@@ -43,7 +43,7 @@ class Factors:
         }
 
     @classmethod
-    def tracer(cls, run: Callable, shapes: Mapping[str, tuple]) -> Callable[[str], "Factors"]:
+    def tracer(cls, run: Callable, shapes: Mapping[str, tuple]) -> Callable[[str], Factors]:
         """From a site's name to its factors, in a model that `run` calls with given values."""
         names = list(shapes)
 

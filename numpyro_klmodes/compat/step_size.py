@@ -16,9 +16,9 @@ class StepSize(NamedTuple):
     anchor: Any
 
     @classmethod
-    def of(cls, size: float) -> "StepSize":
+    def of(cls, size: float) -> StepSize:
         log_size = np.log(size)
         return cls(log_size, log_size, np.float64(0), np.int32(0), log_size)
 
-    def adapted(self, accept_shortfall: Any) -> "StepSize":
+    def adapted(self, accept_shortfall: Any) -> StepSize:
         return StepSize(*dual_averaging()[1](accept_shortfall, self))

@@ -17,7 +17,7 @@ class Mixture:
     components: tuple[Gaussian, ...]
 
     @classmethod
-    def joined(cls, weights: np.ndarray, parts: list["Mixture"]) -> "Mixture":
+    def joined(cls, weights: np.ndarray, parts: list[Mixture]) -> Mixture:
         shares = [weight * part.weights for weight, part in zip(weights, parts, strict=True)]
         return cls(np.concatenate(shares), tuple(c for part in parts for c in part.components))
 

@@ -108,24 +108,24 @@ class Gaussian(ABC):
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.colour(rng.standard_normal((count, self.dim)))
 
-    def marginal(self, coordinates: np.ndarray) -> "Gaussian":
+    def marginal(self, coordinates: np.ndarray) -> Gaussian:
         """Of some coordinates; a large Gaussian's lose their correlations."""
         return self if len(coordinates) == self.dim else self._marginal(coordinates)
 
-    def _marginal(self, coordinates: np.ndarray) -> "Gaussian":
+    def _marginal(self, coordinates: np.ndarray) -> Gaussian:
         return Diagonal(self.loc[coordinates], self.sd[coordinates])
 
-    def mean_field(self) -> "Gaussian":
+    def mean_field(self) -> Gaussian:
         """The factorised Gaussian that is nearest in reverse KL."""
         return Diagonal(self.loc, self.conditional_sd)
 
-    def dense(self) -> "Dense":
+    def dense(self) -> Dense:
         return Dense(self.loc, self.pull(np.eye(self.dim)))
 
-    def low_rank(self) -> "LowRank":
+    def low_rank(self) -> LowRank:
         return LowRank(self.loc, self.sd, np.empty((0, self.dim)), np.empty(0), np.ones(self.dim))
 
-    def correlated(self) -> "Gaussian":
+    def correlated(self) -> Gaussian:
         """The same Gaussian, in the richest family that its size allows."""
         return self.dense() if self.dim <= DENSE_LIMIT else self.low_rank()
 
@@ -134,18 +134,18 @@ class Gaussian(ABC):
         lower = triangular(self.dense().root[order].T)
         return lower * np.sign(np.diag(lower))
 
-    def as_argument(self) -> "_Compiled":
+    def as_argument(self) -> _Compiled:
         return _Compiled(self.correlated().of_fixed_shape(), np.float64(self.log_det))
 
-    def of_fixed_shape(self) -> "Gaussian":
+    def of_fixed_shape(self) -> Gaussian:
         return self
 
-    def toward(self, other: "Gaussian", shares: np.ndarray) -> list["Gaussian"]:
+    def toward(self, other: Gaussian, shares: np.ndarray) -> list[Gaussian]:
         """Gaussians along the way to `other`, with scales that change geometrically."""
         start, ratios = self._turned_to(other)
         return [start.scaled(ratios**t).at(self.loc + t * (other.loc - self.loc)) for t in shares]
 
-    def _turned_to(self, other: "Gaussian") -> tuple["Gaussian", np.ndarray]:
+    def _turned_to(self, other: Gaussian) -> tuple[Gaussian, np.ndarray]:
         return self, other.bulk_sd / self.bulk_sd
 
     def log_stretches(self, other: Any) -> np.ndarray:

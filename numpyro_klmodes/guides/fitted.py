@@ -59,7 +59,7 @@ class OwnGuide:
         """A report can be pickled even if its guide cannot, as with a flow."""
         try:
             pickle.dumps(self.guide)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        except pickle.PicklingError, AttributeError, TypeError:
             if not self.is_amortised:
                 return OwnGuide, (None, {}, False)
         return OwnGuide, (self.guide, self.params, self.is_amortised)

@@ -21,7 +21,6 @@ from numpyro.primitives import Messenger
 from ..compat.autoguides import SiteGuide, latent_site
 from ..compat.traces import (
     is_in_control_flow,
-    is_in_reversed_scan,
     is_in_scan,
     restore_batch_shape,
     scan_step,
@@ -276,11 +275,6 @@ class _Guiding(Messenger):
             return
         if (fn := None if msg["is_observed"] else self._replacement(msg)) is None:
             msg["stop"], msg["kwargs"]["rng_key"] = True, jax.random.key(0)
-        elif is_in_reversed_scan(msg):  # which stacks its values in another order than it reads
-            raise ValueError(
-                f"Site {msg['name']!r} is in a reversed scan, which AutoHierarchical cannot "
-                "follow. Reverse the inputs instead."
-            )
         else:
             msg["fn"] = fn
 

@@ -51,7 +51,7 @@ class GaussianLayout:
     rank: int | None
 
     @classmethod
-    def of(cls, flat: FlatGuide) -> "GaussianLayout | None":
+    def of(cls, flat: FlatGuide) -> GaussianLayout | None:
         guide = flat.guide
         family = next((f for kind, f in _FAMILIES.items() if isinstance(guide, kind)), None)
         if family is None or not _covers(guide, flat.model):

@@ -47,7 +47,7 @@ def set_up(guide: Any, density: Density, params: Mapping | None = None) -> FlatG
     """NumPyro's random start may miss a narrow support, and its errors name no site."""
     try:
         return FlatGuide(guide, density.model, params)
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         rng = np.random.default_rng(0)
         z, log_p = Starts(density, rng).usable(16)  # blames a site if nothing is finite
         values = {name: value[log_p.argmax()] for name, value in density.constrain(z).items()}
@@ -109,7 +109,7 @@ class GuideSampler:
 
         try:
             return self.density.light_rows(jax.value_and_grad(log_q), model.example, self._example)
-        except (NotImplementedError, ValueError):  # a flow with no inverse, or a while loop
+        except NotImplementedError, ValueError:  # a flow with no inverse, or a while loop
             return None
 
     def shared_layout(self, rng: np.random.Generator) -> GaussianLayout | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from ..compat.precision import WideFunction
 from .flat import FlatModel
 from .programs import Compiler, Program, RowProgram
 
-Kept = TypeVar("Kept")
 _MANY = 2048  # rows
 _WORTH_OWN_PROGRAM = 50_000  # work above which skipping the gradient repays a further compilation
 
@@ -39,7 +38,7 @@ class Density:
     def __reduce__(self) -> tuple:
         return Density, (self.model,)
 
-    def kept(self, slot: Hashable, key: Any, build: Callable[[], Kept]) -> Kept:
+    def kept[Kept](self, slot: Hashable, key: Any, build: Callable[[], Kept]) -> Kept:
         """A program built on this density, which serves again while its key is the same.
 
         A key of None never is.

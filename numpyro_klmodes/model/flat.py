@@ -15,7 +15,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from ..compat.identity import fingerprint
 from ..compat.jaxprs import Cost, cost_of, inputs_read, resists_batching
-from ..compat.traces import in_step_order, layers_of
+from ..compat.traces import layers_of
 from . import inputs
 from .angles import Windows
 from .sites import Site, base_support, constrained, key_requests, prior_or_uniform
@@ -28,7 +28,6 @@ _SEED = np.int32(0)
 def _log_jacobian(site: dict, free: jax.Array, inert: np.ndarray) -> Any:
     if (support := base_support(site)) is constraints.real:
         return 0.0
-    free, inert = (in_step_order(site, each) for each in (free, inert))
     log_det = biject_to(support).log_abs_det_jacobian(free, site["value"])
     if inert.any():
         log_det = jnp.where(inert.all(tuple(range(jnp.ndim(log_det), inert.ndim))), 0, log_det)
@@ -100,7 +99,7 @@ class FlatModel(ModelStructure):
         return self.split(jnp.where(self.inert, 0, z) if self.inert.any() else z)
 
     def _latents_in(self, trace: dict) -> dict[str, jax.Array]:
-        return {name: in_step_order(trace[name], trace[name]["value"]) for name in self.latents}
+        return {name: trace[name]["value"] for name in self.latents}
 
     def _log_joint(self, model: Callable, free: Mapping) -> tuple[jax.Array, dict]:
         at_point = handlers.substitute(model, substitute_fn=partial(constrained, free))
@@ -148,11 +147,11 @@ class FlatModel(ModelStructure):
         value, gradient = jaxpr_as_fun(self._gradient[0])(z)
         return value, gradient
 
-    def traced_again(self) -> "FlatModel":
+    def traced_again(self) -> FlatModel:
         """With whatever the model closes over as it is now."""
         return FlatModel(self.model, self.args, self.kwargs, self.fixed)
 
-    def is_same_as(self, other: "FlatModel") -> bool:
+    def is_same_as(self, other: FlatModel) -> bool:
         """Whether programs compiled for one serve the other."""
         return (
             self.model is other.model
@@ -170,7 +169,7 @@ class FlatModel(ModelStructure):
         unused = ~np.any(jax.jit(lambda: jax.lax.map(gradient, points))(), axis=0)
         return np.asarray(unused) & self.by_coordinate("is_partly_masked")
 
-    def with_windows(self, windows: Windows) -> "FlatModel":
+    def with_windows(self, windows: Windows) -> FlatModel:
         other = object.__new__(FlatModel)
         vars(other).update(vars(self), windows=windows)
         for cached in ("_gradient", "cost"):
@@ -230,7 +229,7 @@ class FlatModel(ModelStructure):
             value, support = trace[name]["value"], trace[name]["fn"].support
             transform = biject_to(support)
             free = transform.inv(value)
-            parts.append(jnp.ravel(in_step_order(trace[name], free)))
+            parts.append(jnp.ravel(free))
             log_det += jnp.sum(transform.log_abs_det_jacobian(free, value))
             on_edge = jnp.allclose(transform(free), value, 1e-6, 1e-30)
             inside.append((jnp.all(support(value)) | on_edge) & ~jnp.isnan(free).any())

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +13,6 @@ from tqdm.auto import tqdm
 
 from .density import Density
 from .quantities import Quantities
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 _TURN = threading.RLock()
 
@@ -60,7 +57,9 @@ def generator_from(rng_key: Any) -> np.random.Generator:
     return np.random.default_rng(words)
 
 
-def one_at_a_time(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def one_at_a_time[**Parameters, Result](
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """Calls take turns, since NumPyro's handler stack and BLAS's thread count are process-wide.
 
     BLAS gets one thread, as its idle ones spin on the cores that XLA compiles and runs on.

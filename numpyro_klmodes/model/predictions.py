@@ -34,7 +34,7 @@ class Predictions:
         )
         try:
             self._read(inputs.snapshot(given))
-        except (TypeError, AttributeError, IndexError):  # as for the model's own data
+        except TypeError, AttributeError, IndexError:  # as for the model's own data
             self._read(inputs.as_jax_arrays(given))
         if not any(site.size for site in self.sites.values()):
             raise ValueError(

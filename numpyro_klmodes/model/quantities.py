@@ -81,7 +81,7 @@ class Quantities:
         chosen = {name: getattr(self, name) for name in ("names", "restricted", "unidentified")}
         return Quantities, self._arguments, chosen
 
-    def with_likelihood(self) -> "Quantities":
+    def with_likelihood(self) -> Quantities:
         return Quantities(*self._arguments[:-1], with_likelihood=True)
 
     def only(self, names: Sequence[str], unidentified: Sequence[str]) -> Self:

@@ -13,7 +13,7 @@ from numpyro.distributions import ImproperUniform, biject_to, constraints
 from numpyro.infer.initialization import init_to_uniform
 from numpyro.primitives import Messenger
 
-from ..compat.traces import is_in_reversed_scan, layers_of, masks_of, scan_step, wrap_bodies
+from ..compat.traces import layers_of, masks_of, scan_step, wrap_bodies
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Site:
     dims: tuple[str | None, ...]
 
     @staticmethod
-    def read(site: dict) -> "Site":
+    def read(site: dict) -> Site:
         return Site(jnp.shape(site["value"]), plate_dims(site))
 
     @property
@@ -39,7 +39,6 @@ class Latent(Site):
     is_interval: bool
     is_ordered: bool  # so that all but its first coordinate are logarithms of gaps
     is_circular: bool
-    is_reversed: bool  # as a scan can be
     is_partly_masked: bool
     has_proper_prior: bool
 
@@ -58,7 +57,6 @@ class Latent(Site):
             is_interval=isinstance(support, constraints.interval),
             is_ordered=support in (constraints.ordered_vector, constraints.positive_ordered_vector),
             is_circular=support is constraints.circular,
-            is_reversed=is_in_reversed_scan(site),
             is_partly_masked=any(not isinstance(mask, bool) for mask in masks),
             has_proper_prior=not (masks or is_flat),
         )

@@ -71,7 +71,7 @@ class ModelStructure:
         with self._naming_a_minibatch():
             try:
                 self._read(inputs.snapshot(given), fixed or {})
-            except (TypeError, AttributeError, IndexError):
+            except TypeError, AttributeError, IndexError:
                 # Only now, since a model may well expect a DataFrame or a list.
                 self._read(inputs.as_jax_arrays(given), fixed or {})
 

@@ -10,7 +10,7 @@ import numpyro
 from numpyro import handlers
 from numpyro.infer import TraceEnum_ELBO
 
-from ..compat.traces import in_step_order, is_in_scan
+from ..compat.traces import is_in_scan
 from .sites import all_rows, is_latent, is_minibatch, is_stored
 
 
@@ -22,7 +22,7 @@ class Summation:
     is_chain: bool  # one is drawn inside `scan`, which `TraceEnum_ELBO` cannot sum
 
     @classmethod
-    def of(cls, sites: Mapping[str, dict], plate_nesting: int) -> "Summation":
+    def of(cls, sites: Mapping[str, dict], plate_nesting: int) -> Summation:
         for name, site in sites.items():
             if not site["fn"].has_enumerate_support:
                 raise ValueError(
@@ -69,8 +69,7 @@ class Summation:
         def summed(*args: Any, **kwargs: Any) -> None:
             weightless = handlers.mask(handlers.block(model, hide=list(self.sites)), mask=False)
             sites = handlers.trace(weightless).get_trace(*args, **kwargs).values()
-            given = {s["name"]: s["value"] for s in sites if is_stored(s)}
-            given |= {s["name"]: in_step_order(s, s["value"]) for s in sites if is_latent(s)}
+            given = {s["name"]: s["value"] for s in sites if is_stored(s) or is_latent(s)}
             batches = {s["name"]: s["value"] for s in sites if is_minibatch(s)}
             plates = {frame.name for s in sites if is_latent(s) for frame in s["cond_indep_stack"]}
             # All the rows, unless the guide draws its latents for a minibatch of them.

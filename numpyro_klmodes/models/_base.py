@@ -22,13 +22,13 @@ class Pieces(NamedTuple):
     variance: dict[str, np.ndarray]
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Pieces"]) -> "Pieces":
+    def concatenate(cls, parts: Sequence[Pieces]) -> Pieces:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def take(self, index: np.ndarray) -> "Pieces":
+    def take(self, index: np.ndarray) -> Pieces:
         return jax.tree.map(lambda array: array[index], self)
 
-    def pooled(self) -> "Pieces":
+    def pooled(self) -> Pieces:
         """Merge all parts into one, by the law of total variance."""
         weights = softmax(self.log_mass)[None]
         mean = {site: np.tensordot(weights, value, 1) for site, value in self.mean.items()}

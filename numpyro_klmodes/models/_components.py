@@ -19,7 +19,7 @@ class Components(NamedTuple):
     means: np.ndarray
     covs: np.ndarray
 
-    def times_prior(self, scale: float) -> "Components":
+    def times_prior(self, scale: float) -> Components:
         """Multiply by the density of N(0, scale²·I), leaving the result unnormalised."""
         dim = self.means.shape[-1]
         marginal = self.covs + scale**2 * np.eye(dim)

@@ -27,7 +27,7 @@ class Look(NamedTuple):
     hatch: str
 
     @classmethod
-    def of(cls, index: int) -> "Look":
+    def of(cls, index: int) -> Look:
         """The look of a guide, by its place in a comparison."""
         cycles = (_COLOURS, _MARKERS, _DASHES, _HATCHES)
         return cls(*(cycle[index % len(cycle)] for cycle in cycles))

@@ -113,7 +113,7 @@ def _transitions(
     return draws, jnp.stack([done, divergences, gradients]), jnp.array(step_size)
 
 
-def kernel_for(density: Density, coordinates: SmoothCoordinates) -> "Kernel":
+def kernel_for(density: Density, coordinates: SmoothCoordinates) -> Kernel:
     """The one kernel for coordinates of this kind. Call it on the main thread, as it may trace."""
     example = coordinates.as_argument()
     kind = jax.tree.structure(example), *map(np.shape, jax.tree.leaves(example))

@@ -93,7 +93,7 @@ class Masses:
     log_z_se: np.ndarray
     is_absolute: bool = True  # or else only their shares are known
 
-    def of(self, modes: np.ndarray) -> "Masses":
+    def of(self, modes: np.ndarray) -> Masses:
         return Masses(self.log_z[modes], self.log_z_se[modes], self.is_absolute)
 
     @property

@@ -35,7 +35,7 @@ class Request(NamedTuple):
     hints: tuple[np.ndarray, ...] = ()  # points to search from, so that no mode there is missed
     guide_draws: tuple[np.ndarray, ...] = ()  # a few from each guide that will be judged
 
-    def with_hints(self, z: np.ndarray, count: int = 8) -> "Request":
+    def with_hints(self, z: np.ndarray, count: int = 8) -> Request:
         finite = z[np.isfinite(z).all(axis=1)]
         return self._replace(hints=(*self.hints, *finite[:: max(len(finite) // count, 1)][:count]))
 
@@ -53,25 +53,25 @@ class ReferenceMethod(ABC):
         """Refuse a model that is out of reach, and start compiling."""
 
     @abstractmethod
-    def estimate(self, job: Job, request: Request) -> "Posterior": ...
+    def estimate(self, job: Job, request: Request) -> Posterior: ...
 
-    def doubt(self, posterior: "Posterior") -> str:
+    def doubt(self, posterior: Posterior) -> str:
         """What its problems mean for the user."""
         return f"The reference cannot vouch for a guide: {posterior.reasons}."
 
-    def sample_on(self, job: Job, posterior: "Posterior") -> "Posterior | None":
+    def sample_on(self, job: Job, posterior: Posterior) -> Posterior | None:
         """The same posterior more precisely, if the budget allows."""
         return None
 
-    def redraw(self, job: Job, posterior: "Posterior") -> "Posterior":
+    def redraw(self, job: Job, posterior: Posterior) -> Posterior:
         """With new noise, so that a guide that was fitted to the old draws cannot exploit it."""
         return posterior
 
-    def for_question(self, job: Job, posterior: "Posterior") -> "Posterior | None":
+    def for_question(self, job: Job, posterior: Posterior) -> Posterior | None:
         """One that was made earlier, judged on what is asked now; None if that takes a new one."""
         return posterior
 
-    def unknown_rows(self, posterior: "Posterior", quantities: Quantities) -> np.ndarray | bool:
+    def unknown_rows(self, posterior: Posterior, quantities: Quantities) -> np.ndarray | bool:
         """Those that the draws do not stand for, though there is no problem."""
         return False
 
@@ -125,7 +125,7 @@ class Posterior:
     def __post_init__(self) -> None:
         self.z.flags.writeable = self.labels.flags.writeable = False
 
-    def with_problems(self, problems: Iterable[Problem]) -> "Posterior":
+    def with_problems(self, problems: Iterable[Problem]) -> Posterior:
         """With the method's own problems, after any failure of the model's arithmetic."""
         found = replace(self, problems=tuple(problems))
         notable = np.flatnonzero(self.masses.shares > NOTABLE_SHARE)

@@ -13,7 +13,7 @@ class Problem:
     template: str
     values: Mapping[str, Any] = field(default_factory=dict)
 
-    def __call__(self, **values: Any) -> "Problem":
+    def __call__(self, **values: Any) -> Problem:
         return replace(self, values=values)
 
     def __str__(self) -> str:

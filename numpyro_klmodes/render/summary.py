@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import singledispatch
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from ..results.reference import Reference, Searched
 from ..results.report import Report, as_judged
 from ..results.verdicts import Finding, Verdict, with_error
 
-Block: TypeAlias = str | Finding | pd.DataFrame
+type Block = str | Finding | pd.DataFrame
 _MAX_FINDINGS, _MAX_ROWS, _MAX_MODES, _MAX_MEANS = 3, 5, 3, 4
 
 

@@ -14,8 +14,7 @@ from .base import Ready, Task, sampler_of
 
 def hierarchical(task: Task) -> Iterator[Ready]:
     density = task.job.density
-    is_beyond_it = density.model.inert | density.model.by_coordinate("is_reversed")
-    if hierarchy_of(density).sites and not is_beyond_it.any():
+    if hierarchy_of(density).sites and not density.model.inert.any():
         autoguide = AutoHierarchical(density.model.continuous)
         sampler = sampler_of(autoguide, density)
         centre, initial = np.median(task.posterior.z, axis=0)[None], sampler.flat.initial_params

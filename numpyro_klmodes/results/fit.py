@@ -40,9 +40,9 @@ class Fit(Displayed):
     optima: pd.DataFrame
     divergence: str = "reverse"
     report: Report | None = None
-    _solutions: tuple["Fit", ...] = ()
+    _solutions: tuple[Fit, ...] = ()
 
     @property
-    def solutions(self) -> tuple["Fit", ...]:
+    def solutions(self) -> tuple[Fit, ...]:
         """A `Fit` for each row of `optima`."""
         return self._solutions or (self,)

@@ -83,7 +83,7 @@ class Tolerances:
                 raise ValueError(f"tolerances.{field.name} must be {wanted}, not {value!r}.")
 
     @classmethod
-    def of(cls, given: Any) -> "Tolerances":
+    def of(cls, given: Any) -> Tolerances:
         if isinstance(given, cls):
             return given
         names = [field.name for field in fields(cls)]

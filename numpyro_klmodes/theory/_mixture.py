@@ -15,7 +15,7 @@ class Mixture(NamedTuple):
     a: float
 
     @classmethod
-    def checked(cls, weight: float, separation: float) -> "Mixture":
+    def checked(cls, weight: float, separation: float) -> Mixture:
         w = as_number("weight", weight, 0, 1)
         return cls(w, as_number("separation", separation, 0, ends="[)"))
 

@@ -22,31 +22,31 @@ class Cloud(NamedTuple):
     gradients: np.ndarray
 
     @classmethod
-    def of(cls, target: Target, z: np.ndarray) -> "Cloud":
+    def of(cls, target: Target, z: np.ndarray) -> Cloud:
         z = z[:: -(-len(z) // effort.TRANSPORT_DRAWS(target))]
         with np.errstate(all="ignore"):
             return cls(z, target.with_gradients(z)[1]).finite()
 
-    def finite(self) -> "Cloud":
+    def finite(self) -> Cloud:
         return self.rows((np.abs(self.z) + np.abs(self.gradients)).max(axis=1) < 1e100)
 
-    def rows(self, keep: np.ndarray | slice) -> "Cloud":
+    def rows(self, keep: np.ndarray | slice) -> Cloud:
         return Cloud(self.z[keep], self.gradients[keep])
 
-    def columns(self, keep: np.ndarray) -> "Cloud":
+    def columns(self, keep: np.ndarray) -> Cloud:
         return Cloud(self.z[:, keep], self.gradients[:, keep])
 
-    def inside(self, stages: Stages) -> "Cloud":
+    def inside(self, stages: Stages) -> Cloud:
         with np.errstate(all="ignore"):
             white = stages.whiten(self.z)
             return Cloud(white, stages.image(white).pull_back(self.gradients))
 
-    def split(self) -> tuple["Cloud", "Cloud"]:
+    def split(self) -> tuple[Cloud, Cloud]:
         """In runs, since neighbours in a chain are alike."""
         is_held = np.arange(len(self.z)) // _RUN % _HELD_OUT == 0
         return self.rows(~is_held), self.rows(is_held)
 
-    def joined(self, other: "Cloud") -> "Cloud":
+    def joined(self, other: Cloud) -> Cloud:
         return Cloud(*map(np.concatenate, zip(self, other, strict=True)))
 
     def departure(self) -> float:

@@ -14,7 +14,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from ..compat.factors import Factors
 from ..compat.jaxprs import pruned
-from ..compat.traces import in_step_order, is_in_control_flow, scan_step
+from ..compat.traces import is_in_control_flow, scan_step
 from ..effort import MAX_JOINT_BLOCK, MAX_SHARED
 from ..model.density import Density
 from ..model.flat import FlatModel
@@ -110,7 +110,7 @@ class Hierarchy:
         # Only a site's value and distribution can leave a loop or a branch.
         for name in (name for name in self.sites if is_in_control_flow(trace[name])):
             site = trace[name]
-            free[name] = in_step_order(site, biject_to(site["fn"].support).inv(site["value"]))
+            free[name] = biject_to(site["fn"].support).inv(site["value"])
             scale = _given(site, free[name])[1]
             log_jacobians[name] = jnp.sum(
                 jnp.log(scale) + log_shrinkage(scale, conditions[name][1])
@@ -194,9 +194,8 @@ def _prior(site: dict) -> Prior:
 
 def _given(site: dict, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each entry's location and scale, given its parents and the entries before it."""
-    prior, x = _prior(site), in_step_order(site, x)
-    loc, scale = prior.locs_given(x), jnp.broadcast_to(prior.scale, x.shape)
-    return in_step_order(site, loc), in_step_order(site, scale)
+    prior = _prior(site)
+    return prior.locs_given(x), jnp.broadcast_to(prior.scale, x.shape)
 
 
 def _evidence(x: Any, scale: Any, pull: Any, factor: Any, is_joint: bool) -> Evidence:

@@ -55,7 +55,7 @@ class Marginal:
         dim = self._target.dim
         return matched_noise(self._rng, max(enough_draws(dim), _CHECKED), dim)
 
-    def of_others(self, drivers: np.ndarray) -> "Marginal":
+    def of_others(self, drivers: np.ndarray) -> Marginal:
         return Marginal(self._target, self._rng, drivers, self._belong)
 
     def _held(self, z: np.ndarray, values: np.ndarray) -> np.ndarray:

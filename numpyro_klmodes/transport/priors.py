@@ -36,11 +36,11 @@ class Prior:
     def is_elementwise(self) -> bool:
         return self.tril is None and not self.is_walk
 
-    def widened(self, factor: Any) -> "Prior":
+    def widened(self, factor: Any) -> Prior:
         tril = None if self.tril is None else factor * self.tril
         return replace(self, scale=factor * self.scale, tril=tril)
 
-    def for_each_of(self, x: jax.Array) -> "Prior":
+    def for_each_of(self, x: jax.Array) -> Prior:
         """In full shape, so that a `scan` can stack it."""
         tril = None if self.tril is None else jnp.broadcast_to(self.tril, (*x.shape, x.shape[-1]))
         loc, scale, _ = jnp.broadcast_arrays(self.loc, self.scale, x)

@@ -33,10 +33,10 @@ class Stages(NamedTuple):
             z = stage.whiten(z)
         return z
 
-    def as_argument(self) -> "Stages":
+    def as_argument(self) -> Stages:
         return Stages(tuple(stage.as_argument() for stage in self.maps))
 
-    def then(self, outer: "Stages") -> "Stages":
+    def then(self, outer: Stages) -> Stages:
         return Stages((*self.maps, *outer.maps))
 
 

@@ -1,13 +1,10 @@
-"""Draws work in ArviZ 0.23 and 1, under the user's labels."""
+"""Draws work in ArviZ, under the user's labels."""
 
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
-import pytest
 
 from ..helpers import audit, fixed_guide, regression, regression_data, regression_posterior
-
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def test_summary_and_forest_plot():
@@ -18,8 +15,6 @@ def test_summary_and_forest_plot():
     labels = {"coords": {"term": ["a", "b", "c"]}, "dims": {"beta": ["term"]}}
     report = audit(regression, guide, {}, model_args=data, **labels)
     draws = report.draws
-    if arviz.__version__.startswith("0."):
-        draws = {name: arviz.from_datatree(tree) for name, tree in draws.items()}
     summary = arviz.summary(draws["reference"], round_to="none")
     assert list(summary.index) == list(report.variance.index) == ["beta[a]", "beta[b]", "beta[c]"]
     np.testing.assert_allclose(summary["sd"], report.variance["posterior_sd"], rtol=1e-3)

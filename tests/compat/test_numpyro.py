@@ -136,7 +136,7 @@ def test_a_scan_numbers_its_steps_from_the_first_that_runs(reverse):
         return 1.0 * traces.scan_step(site) if site["type"] == "sample" else None
 
     site = trace_of(handlers.substitute(all_rows(walk), substitute_fn=numbered))["x"]
-    assert traces.in_step_order(site, site["value"]).tolist() == [0, 1, 2]
+    assert site["value"].tolist() == [0, 1, 2]
 
 
 def test_masks_are_found_under_other_wrappers():

@@ -13,7 +13,6 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive, Trace_ELBO
 
 import numpyro_klmodes as klm
-from numpyro_klmodes.compat.traces import STACKS_BY_POSITION
 
 from .. import funnels
 from ..helpers import KEY, audit, codes, run_svi
@@ -107,7 +106,7 @@ def chain(reverse):
 
 
 def test_a_seeded_model_with_a_plate_and_a_bound_in_a_scan():
-    guide, reverse = klm.AutoHierarchical(handlers.seed(chain, 0)), not STACKS_BY_POSITION
+    guide, reverse = klm.AutoHierarchical(handlers.seed(chain, 0)), True
     params = run_svi(chain, guide, reverse, steps=3000, step_size=0.1).params
     assert -0.1 < elbo_of(chain, guide, params, reverse) < 0.02
 
@@ -115,6 +114,3 @@ def test_a_seeded_model_with_a_plate_and_a_bound_in_a_scan():
 def test_what_it_cannot_do_is_refused():
     with pytest.raises(ValueError, match="init_scale"):
         klm.AutoHierarchical(groups, init_scale=0)
-    if STACKS_BY_POSITION:
-        with pytest.raises(ValueError, match="'x' is in a reversed scan"):
-            handlers.seed(klm.AutoHierarchical(chain), 0)(True)

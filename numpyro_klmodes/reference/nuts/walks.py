@@ -38,16 +38,16 @@ class Walk:
     jumps: Ambiguous = NO_UNITS
 
     @classmethod
-    def at(cls, position: np.ndarray, transport: Transport, jumps: Ambiguous) -> "Walk":
+    def at(cls, position: np.ndarray, transport: Transport, jumps: Ambiguous) -> Walk:
         return cls(transport, position, np.empty((0, len(position))), np.empty(0), jumps=jumps)
 
-    def last(self, count: int) -> "Walk":
+    def last(self, count: int) -> Walk:
         """With only so many of its draws."""
         kept, share = slice(len(self.z) - count, None), count / max(len(self.z), 1)
         divergences = round(share * self.divergences)
         return replace(self, z=self.z[kept], log_p=self.log_p[kept], divergences=divergences)
 
-    def rescaled(self, job: Job, z: np.ndarray, symmetry: Symmetry | None) -> "Walk":
+    def rescaled(self, job: Job, z: np.ndarray, symmetry: Symmetry | None) -> Walk:
         """With scales that suit these draws in any labelling, since idle units may come to life."""
         z = symmetry.copies_of(z, _COPIES) if symmetry else z
         roaming = {job.density.model.site_at(i) for u in self.jumps.units for i in u.coordinates}

@@ -44,7 +44,7 @@ class Layer:
         """The units in which many climbs were alone in their place."""
         return [self._units[i] for i, each in self._places(ends).items() if each.unseen > _RESTLESS]
 
-    def _places(self, ends: np.ndarray) -> dict[int, "Places"]:
+    def _places(self, ends: np.ndarray) -> dict[int, Places]:
         """For the units whose climbs did not all end where the first did."""
         white = ends / self._scales
         apart = np.abs(white - white[0])[:, self._blocks] * (self._blocks != PADDING)
