@@ -16,8 +16,6 @@ from jax.extend.core import Literal
 from .jaxprs import is_needed, is_ref, live_variables
 from .lapack import FACTORISATIONS, bind_in_turn
 
-# Halves compile time; later JAX has neither the option nor the older code generator.
-QUICK_CODEGEN = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 _LARGE = 10**6  # elements
 _OPAQUE = ("bitcast", "callback", "ffi")  # these mean the very bits, or leave JAX

@@ -94,7 +94,7 @@ class Predictions:
 
     def _refuse_missing_inputs(self) -> None:
         for name, terms in self._terms(self.arguments, self.sites).items():
-            if count := np.sum(~np.isfinite(terms)):
+            if count := np.sum(~np.isfinite(np.asarray(terms))):
                 raise ValueError(
                     f"predict_args or predict_kwargs hold NaN, which leaves {count:,} of the "
                     f"predictions of {name!r} undefined. Drop or fill in those inputs."

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..compat.jaxprs import Cost, cost_of
-from ..compat.precision import QUICK_CODEGEN, WideFunction
+from ..compat.precision import WideFunction
 from ..effort import COSTLY
 
 _CACHED_ELEMENTS = 2**18  # of a batch's largest intermediate, to stay in cache
@@ -62,7 +62,6 @@ class Program:
         self._consts = [compiler.place(const, whole) for const in function.large_consts]
         thread = ThreadPoolExecutor(1)
         options = {"xla_backend_optimization_level": effort}
-        options |= QUICK_CODEGEN if compiler.cost.work < COSTLY else {}
         self._compiled = thread.submit(self._compile, lowered, options)
         thread.shutdown(wait=False)
 

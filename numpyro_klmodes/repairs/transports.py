@@ -61,7 +61,7 @@ def transported_mixtures(task: Task) -> Iterator[Carried]:
             locs[:, mixed], sds[:, mixed] = zip(
                 *((c.loc, c.sd) for c in mixture.components), strict=True
             )
-            mixture = Mixture(mixture.weights, tuple(map(independent, locs, sds)))
+            mixture = Mixture(mixture.weights, tuple(map(independent, locs, sds, strict=True)))
         yield Carried(task, transport, mixture)
 
 

@@ -120,7 +120,7 @@ class Survey(NamedTuple):
             more = Cloud.of(
                 PulledBack(self.density, self.outer), rng.permutation(np.concatenate(walked))
             )
-            fitted, held = map(Cloud.joined, (fitted, held), more.split())
+            fitted, held = map(Cloud.joined, (fitted, held), more.split(), strict=True)
         curves, rest = (
             Curves.spanning(cloud.z, fitted.z, drivers),
             np.setdiff1d(np.arange(dim), drivers),

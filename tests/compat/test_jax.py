@@ -9,7 +9,7 @@ from jax.scipy.special import logsumexp
 from numpyro_klmodes.compat import jaxprs
 from numpyro_klmodes.compat.identity import fingerprint, refresh_captured_arrays
 from numpyro_klmodes.compat.lapack import FACTORISATIONS
-from numpyro_klmodes.compat.precision import QUICK_CODEGEN, WideFunction
+from numpyro_klmodes.compat.precision import WideFunction
 
 TINY = 1e-10  # which float32 loses next to one
 
@@ -79,10 +79,6 @@ def test_every_factorisation_is_known_and_runs_in_turn():
     stack = np.array([[[2.0, 1], [1, 3]], [[4, 0], [0, 9]]])
     assert {e.primitive.name for e in jax.make_jaxpr(all_of_them)(stack).eqns} >= FACTORISATIONS
     np.testing.assert_allclose(in_float64(linalg.cholesky, stack), np.linalg.cholesky(stack))
-
-
-def test_the_quick_code_generator_can_be_asked_for():
-    assert jax.jit(jnp.sin, compiler_options=QUICK_CODEGEN)(0.0) == 0
 
 
 def test_cost_counts_loops_and_products_but_not_work_on_data():

@@ -110,6 +110,7 @@ class Chains:
             (shape.gaussian for shape in found.partition.shapes),
             found.starts,
             found.scouted,
+            strict=True,
         )
         return cls(job, ChainState(found, found.partition, tuple(tunings)))
 

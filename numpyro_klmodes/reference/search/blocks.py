@@ -111,7 +111,7 @@ class Blocks:
             pull = np.nan_to_num(np.abs(slope - slopes[0])) * (among != index)
             partners = among[np.argsort(-pull)[: np.count_nonzero(pull)]]
             result = scan(density, z, scales, index, self._starts.prior_of(index), partners)
-            found += map(independent, result.summits, result.scales)
+            found += map(independent, result.summits, result.scales, strict=True)
             self.scan_points += result.points
             self.scanned.add(index)
             self.rugged.update([index] * result.is_rugged)
