@@ -7,6 +7,15 @@ import pytest
 from numpyro_klmodes import effort
 from numpyro_klmodes.effort import Allowance, Budget
 
+# Which a model can be too costly for; `Searched` then says that they were left out.
+EXTRA_SEARCHES = {
+    "SWARM",
+    "LINK_PROBES",
+    "LISTED_COMBINATIONS",
+    "SCANNED_COORDINATES",
+    "SEARCHING_PARTICLES",
+}
+
 
 def costing(work, dim=10):
     return SimpleNamespace(work=work, dim=dim)
@@ -28,7 +37,7 @@ def test_a_floor_can_give_way():
 def test_every_allowance_leaves_something_for_the_largest_model(name):
     counts = [getattr(effort, name)(costing(w, effort.MAX_LATENTS)) for w in (1e6, 1e9, 1e12)]
     assert counts == sorted(counts, reverse=True)
-    assert counts[-1] >= 1
+    assert counts[-1] >= (name not in EXTRA_SEARCHES)
 
 
 def test_a_budget_keeps_the_users_gradients_and_bounds_memory():

@@ -116,12 +116,15 @@ def cost_of(jaxpr: Any) -> Cost:
     return Cost(work, peak, "while" in names)
 
 
+def _custom_name(equation: Any) -> str | None:
+    """Of the function that it calls, if that has a derivative rule of its own."""
+    inner = equation.params.get("call_jaxpr")
+    return inner and getattr(inner, "jaxpr", inner).debug_info.func_name
+
+
 def _adds_two_components(equation: Any) -> bool:
     """A `logaddexp` of two arrays; that of a softplus has a scalar."""
-    if (inner := equation.params.get("call_jaxpr")) is None:
-        return False
-    name = getattr(inner, "jaxpr", inner).debug_info.func_name
-    return name == "logaddexp" and all(var.aval.shape for var in equation.invars)
+    return _custom_name(equation) == "logaddexp" and all(v.aval.shape for v in equation.invars)
 
 
 def component_counts(jaxpr: Any) -> set[int]:
@@ -163,12 +166,15 @@ def branches_of(jaxpr: Any, most: int) -> Callable | None:
     forks, equations = list[tuple[Any, tuple]](), _input_dependent(jaxpr).eqns
     varying = {id(var) for equation in equations for var in equation.outvars}
     for equation in equations:
-        if _largest(equation.outvars) > most or not varying.issuperset(map(id, equation.invars)):
+        name, vary = _custom_name(equation), [id(var) in varying for var in equation.invars]
+        if _largest(equation.outvars) > most:
             continue
-        if equation.primitive.name == "reduce_max":
-            forks.append((equation.invars[0], equation.params["axes"]))
-        elif equation.params.get("name") == "logaddexp":
+        if name == "logaddexp" and all(vary):
             forks += [(var, ()) for var in equation.invars]
+        elif (name == "_logsumexp_impl" or equation.primitive.name == "reduce_max") and vary[0]:
+            inner = _equations(SimpleNamespace(eqns=[equation]))
+            maximum = next(each for each, _ in inner if each.primitive.name == "reduce_max")
+            forks.append((equation.invars[0], maximum.params["axes"]))
     live = live_variables(jaxpr.jaxpr, outputs := [var for var, _ in forks])
     needed = [equation for equation in jaxpr.jaxpr.eqns if is_needed(equation, live)]
 

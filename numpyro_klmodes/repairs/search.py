@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks.base import REMEDIES, REMEDIES_AFTER_REPAIR
+from ..checks.base import REMEDIES_AFTER_REPAIR
 from ..effort import PLAIN_DRAWS
 from ..fitting.fits import as_fit
 from ..fitting.fitter import Solution
@@ -31,6 +31,7 @@ _ENCODER_LOST = Finding(
     "encoder: it holds for these data only, and ignores new data. Refit it for those, or give "
     "your encoder a richer family.",
 )
+_RICHER = "Without keep_family, klm.repair tries richer guides."
 _NEARLY_AS_GOOD, _MILD = 1.2, 0.7  # severities: relative to the least, and outright
 
 
@@ -63,7 +64,7 @@ def find_repair(audit: Audit, posterior: Posterior, origin: RepairInputs, keep_f
 
 def _failure(report: Report, keep_family: bool) -> Finding:
     """What came closest, and how close."""
-    remedies = REMEDIES if keep_family else REMEDIES_AFTER_REPAIR
+    remedy = _RICHER if keep_family else REMEDIES_AFTER_REPAIR["unknown"]
     name, checks = report.guide_name, report.checks
     what = (
         f"Trained further, {name} still does not pass"
@@ -82,7 +83,7 @@ def _failure(report: Report, keep_family: bool) -> Finding:
             f"its {row.name} is {with_error(row['value'], row['se'])} at {row['where']}, against "
             f"a limit of {limit:.3g}"
         )
-    return Finding("repair_failed", f"{what}: {how}. {remedies['unknown']}")
+    return Finding("repair_failed", f"{what}: {how}. {remedy}")
 
 
 def _guides(

@@ -81,6 +81,20 @@ def test_every_factorisation_is_known_and_runs_in_turn():
     np.testing.assert_allclose(in_float64(linalg.cholesky, stack), np.linalg.cholesky(stack))
 
 
+@pytest.mark.parametrize(
+    "total",
+    [
+        jax.nn.logsumexp,
+        lambda terms: jax.nn.logsumexp(terms, b=np.array([0.3, 0.7])),
+        lambda terms: jnp.logaddexp(*terms),
+        lambda terms: (top := terms.max()) + jnp.log(jnp.exp(terms - top).sum()),
+    ],
+)
+def test_the_terms_of_a_mixture_are_found(total):
+    jaxpr = jax.make_jaxpr(lambda x: total(-((x - np.array([1.0, 4.0])) ** 2)))(0.0)
+    np.testing.assert_allclose(jaxprs.branches_of(jaxpr, 1)(2.0), [-1, -4])
+
+
 def test_cost_counts_loops_and_products_but_not_work_on_data():
     data, x = np.ones((1000, 10)), np.ones(10)
 

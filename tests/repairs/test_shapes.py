@@ -84,14 +84,9 @@ def test_a_failure_says_what_came_closest_and_how_close(keep_family, monkeypatch
         part in failure.message for part in ("AutoNormal", "its sd_ratio is 0.2", "limit of 0.85")
     )
     assert ratio == pytest.approx(0.28, rel=0.1)
-
-
-def test_a_failure_never_advises_repair(two_mode_reports):
-    for report in two_mode_reports.values():
-        assert "klm.repair" in str(report)
-        assert "klm.repair" not in " ".join(
-            map(str, repair(report, keep_family=True).report.findings)
-        )
+    # The advice must not lead back to the call that has just failed.
+    assert ("klm.repair" in " ".join(map(str, better.report.findings))) == keep_family
+    assert ("Without keep_family" in failure.message) == keep_family
 
 
 def test_a_report_pickles_though_its_guide_cannot():
