@@ -1,8 +1,9 @@
-"""The --seed option, and settings that make some thousands of small compilations cheaper."""
+"""The --seed option, the slow tests, and settings that make many compilations cheaper."""
 
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +43,14 @@ def pytest_configure(config):
 def pytest_collection(session):
     # Only now, since importing them reads the settings above, and xdist's controller needs no JAX.
     session.config.pluginmanager.import_plugin("tests.fixtures")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
