@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -158,23 +159,49 @@ def summed_counts(jaxpr: Any) -> set[int]:
     return counts
 
 
+def _without_jit(jaxpr: Any, *args: Any) -> list:
+    """Evaluates it, so that what a jitted function does is traced in line."""
+    inner = jaxpr.jaxpr
+    values = dict(zip([*inner.constvars, *inner.invars], [*jaxpr.consts, *args], strict=True))
+
+    def read(variables: Sequence) -> list:
+        return [var.val if isinstance(var, Literal) else values[var] for var in variables]
+
+    for equation in inner.eqns:
+        primitive, inputs = equation.primitive, read(equation.invars)
+        if primitive.name == "jit":
+            outputs = _without_jit(equation.params["jaxpr"], *inputs)
+        else:
+            outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        outputs = outputs if primitive.multiple_results else [outputs]
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return read(inner.outvars)
+
+
+def _may_fork(equation: Any) -> bool:
+    is_maximum = equation.primitive.name == "reduce_max"
+    return is_maximum or _custom_name(equation) in ("logaddexp", "_logsumexp_impl")
+
+
 def branches_of(jaxpr: Any, most: int) -> Callable | None:
     """A function of the same inputs that gives the terms of each log-sum-exp, by component.
 
     It leaves out one that is taken for more than `most` entries, as for each observation.
     """
+    jitted = SimpleNamespace(eqns=[e for e in jaxpr.eqns if e.primitive.name == "jit"])
+    if any(_may_fork(equation) for equation, _ in _equations(jitted)):
+        jaxpr = jax.make_jaxpr(partial(_without_jit, jaxpr))(*jaxpr.in_avals)
     forks, equations = list[tuple[Any, tuple]](), _input_dependent(jaxpr).eqns
     varying = {id(var) for equation in equations for var in equation.outvars}
-    for equation in equations:
-        name, vary = _custom_name(equation), [id(var) in varying for var in equation.invars]
-        if _largest(equation.outvars) > most:
+    for equation in filter(_may_fork, equations):
+        if _largest(equation.outvars) > most or id(equation.invars[0]) not in varying:
             continue
-        if name == "logaddexp" and all(vary):
-            forks += [(var, ()) for var in equation.invars]
-        elif (name == "_logsumexp_impl" or equation.primitive.name == "reduce_max") and vary[0]:
+        if _custom_name(equation) != "logaddexp":
             inner = _equations(SimpleNamespace(eqns=[equation]))
             maximum = next(each for each, _ in inner if each.primitive.name == "reduce_max")
             forks.append((equation.invars[0], maximum.params["axes"]))
+        elif id(equation.invars[1]) in varying:  # or it is a softplus
+            forks += [(var, ()) for var in equation.invars]
     live = live_variables(jaxpr.jaxpr, outputs := [var for var, _ in forks])
     needed = [equation for equation in jaxpr.jaxpr.eqns if is_needed(equation, live)]
 

@@ -85,6 +85,7 @@ def test_every_factorisation_is_known_and_runs_in_turn():
     "total",
     [
         jax.nn.logsumexp,
+        jax.jit(lambda terms: jax.jit(jax.nn.logsumexp)(terms) + jax.nn.softplus(terms[0])),
         lambda terms: jax.nn.logsumexp(terms, b=np.array([0.3, 0.7])),
         lambda terms: jnp.logaddexp(*terms),
         lambda terms: (top := terms.max()) + jnp.log(jnp.exp(terms - top).sum()),
