@@ -9,6 +9,7 @@ from jax.scipy.special import logsumexp
 from numpyro_klmodes.compat import jaxprs
 from numpyro_klmodes.compat.identity import fingerprint, refresh_captured_arrays
 from numpyro_klmodes.compat.lapack import FACTORISATIONS
+from numpyro_klmodes.compat.mixture_terms import branches_of
 from numpyro_klmodes.compat.precision import WideFunction
 
 TINY = 1e-10  # which float32 loses next to one
@@ -88,12 +89,26 @@ def test_every_factorisation_is_known_and_runs_in_turn():
         jax.jit(lambda terms: jax.jit(jax.nn.logsumexp)(terms) + jax.nn.softplus(terms[0])),
         lambda terms: jax.nn.logsumexp(terms, b=np.array([0.3, 0.7])),
         lambda terms: jnp.logaddexp(*terms),
+        lambda terms: jnp.maximum(*terms),
+        lambda terms: jnp.log(np.array([0.3, 0.7]) @ jnp.exp(terms)),
+        lambda terms: jnp.log(0.3 * jnp.exp(1 * terms[0]) + jnp.exp(1 * terms[1]) / 2),
+        lambda terms: (
+            (top := jax.lax.stop_gradient(terms).max()) + jnp.log(jnp.exp(terms - top).sum())
+        ),
         lambda terms: (top := terms.max()) + jnp.log(jnp.exp(terms - top).sum()),
     ],
 )
 def test_the_terms_of_a_mixture_are_found(total):
     jaxpr = jax.make_jaxpr(lambda x: total(-((x - np.array([1.0, 4.0])) ** 2)))(0.0)
-    np.testing.assert_allclose(jaxprs.branches_of(jaxpr, 1)(2.0), [-1, -4])
+    found = jax.jvp(branches_of(jaxpr, 1), (2.0,), (1.0,))
+    np.testing.assert_allclose(found, [[-1, -4], [-2, 4]])
+
+
+def test_links_and_bounds_are_no_mixtures():
+    def density(x):
+        return jax.nn.softplus(x[0]) + jnp.maximum(x[1], 0) + jnp.log(jnp.exp(x).sum() + 1)
+
+    assert branches_of(jax.make_jaxpr(density)(np.ones(2)), 2) is None
 
 
 def test_cost_counts_loops_and_products_but_not_work_on_data():

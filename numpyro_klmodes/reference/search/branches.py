@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ... import effort
-from ...compat.jaxprs import branches_of
+from ...compat.mixture_terms import branches_of
 from ...compat.precision import WideFunction
 from ...gaussian import Gaussian
 from ...gaussian.climb import climb
