@@ -84,11 +84,8 @@ def _forks(jaxpr: Any, most: int) -> list[Fork]:
     makers = {id(var): equation for equation in equations for var in equation.outvars}
     small = [equation for equation in equations if largest(equation.outvars) <= most]
     # A log-sum-exp that is written out has both a maximum and a logarithm.
-    maxima, logs = (
-        [e for e in small if (e.primitive.name == "log") == kind] for kind in (False, True)
-    )
-    found = ([fork for e in kind for fork in _forks_at(e, makers)] for kind in (maxima, logs))
-    return next(filter(None, found), [])
+    maxima = [fork for e in small if e.primitive.name != "log" for fork in _forks_at(e, makers)]
+    return maxima or [fork for equation in small for fork in _forks_at(equation, makers)]
 
 
 def branches_of(jaxpr: Any, most: int) -> Callable | None:
