@@ -9,8 +9,10 @@ from typing import Protocol
 
 # Sizes
 MAX_LATENTS = 500_000  # so that a few dozen draws still fit into memory
-MAX_NUTS_LATENTS = 10_000  # at which KEPT_DRAWS leaves just enough for the target ESS
+MAX_NUTS_LATENTS = 10_000  # up to which NUTS is worth trying where other methods are in doubt
 MANY_LATENTS = 100  # from which sampling, not compiling, is the cost of an audit
+LARGE = 1000  # latents, from which a model is sampled by its structure
+MANY_ROWS = 5e6  # work per gradient, from which a reference without MCMC is tried first
 DENSE_LIMIT = 500  # dimensions, above which nothing builds a square matrix
 MAX_RANK = 32  # of the correlations that are kept above that
 MAX_COMPUTED_ROWS = 10_000  # of deterministic and derived values together
@@ -118,6 +120,15 @@ CORRECTIONS = 3  # of the other drivers, at one stop
 PEAK_EVALUATIONS = 20  # of the gradient, for each of those
 REBUILDS = 3  # of a mode's transport
 
+# Large models
+GLOBALS = Allowance(_FREE, 8, 96, 2 * 10**7)  # coordinates that every local unit may follow
+HMC_CHAINS = 8  # a multiple of NUM_CHAINS
+HMC_ESS = 400  # at first, which puts an sd within about 3.5%
+HMC_WINDOWS, MAX_HMC_STEPS = 5, 256  # of warm-up; of one path, each of two gradients
+STRAND_STARTS = Allowance(6e6, 1, 4)  # blind ones
+STRAND_ROUNDS = Allowance(2e9, 12, 30)  # of Newton's method, for each global
+CROSS_DRAWS = Allowance(3e8, 2, 8)  # at which each global's pull on the rest is measured
+
 # NUTS
 GRADIENTS = Allowance(1e11, 600_000, 4_000_000)  # of one reference
 GRADIENTS_PER_CALL = Allowance(3e8, 8, 100_000)  # short enough for Ctrl-C to get through
@@ -142,6 +153,7 @@ RESPONSE_ROUNDS = Allowance(2e8, 2, 20)  # to the optimum that is tilted
 CONDITIONAL_DRAWS = Allowance(1e7, 8, 256)  # to fit the unsolved coordinates
 
 # Checks
+MANY_JUDGED = 10_000  # coordinates, from which a guide that fails on its rows gets no joint checks
 WEIGHTED_DRAWS = Allowance(1e9, Allowance(2e10, 200, 1000))  # for the ELBO, k̂ and support
 SLOPE_DRAWS = Allowance(5e8, 64, 1024, 2**23)  # at which the two gradients are compared
 STEEP_DRAWS = Allowance(3e8, 96, 384)  # at which the posterior's steepest directions are sought

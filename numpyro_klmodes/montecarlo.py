@@ -7,11 +7,12 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy import optimize, special
 
-from .effort import BLOCK_ROWS, NUM_CHAINS
+from .effort import BLOCK_ROWS, LARGE, NUM_CHAINS
 
 _FLAT_SPREAD = 1e-4  # nats; below it the weights differ only by rounding
 _MAX_RANGE = 300.0  # nats within the tail; over twice that, its weights underflow
 _MIN_OVERLAP = 5.0  # draws in common, below which a bridge's error formula means nothing
+_BATCHES, _LONGER = 16, 2.0  # and their variance over that of one lag, which is chance once in 80
 _WILD_KURTOSIS = 30  # from which single draws set an ESS
 
 
@@ -35,10 +36,11 @@ class Design:
     independent: bool = False
     labels: np.ndarray | None = None  # each draw's mode
     log_mass_se: np.ndarray | None = None  # given if each mode's count was set from its mass
+    has_many_rows: bool = False
 
     def subset(self, keep: np.ndarray | slice) -> Design:
         labels = None if self.labels is None else self.labels[keep]
-        return Design(self.independent, labels, self.log_mass_se)
+        return Design(self.independent, labels, self.log_mass_se, self.has_many_rows)
 
     def by_mode(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each mode's share of the draws, its means as (row, mode), and the residuals."""
@@ -59,7 +61,8 @@ class Design:
             rounding = 0.3 / (count * shares).clip(1)
             mass_se = np.hypot(self.log_mass_se[: len(shares)].clip(max=3), rounding)
             from_masses = (means - means @ shares[:, None]) ** 2 @ (shares * mass_se) ** 2
-        size = np.full(len(rows), float(count)) if self.independent else effective_size(rows)
+        size_of = _screened_size if self.has_many_rows else effective_size
+        size = np.full(len(rows), float(count)) if self.independent else size_of(rows)
         return np.sqrt(rows.var(axis=1) / size + from_masses), size
 
 
@@ -78,9 +81,28 @@ def effective_size(rows: np.ndarray) -> np.ndarray:
     return np.fmin(sizes, rows.shape[1])
 
 
+def _screened_size(rows: np.ndarray) -> np.ndarray:
+    """From the first autocorrelation, except where the means of batches show a longer memory.
+
+    `effective_size` takes a quarter of a millisecond for each row.
+    """
+    if (count := rows.shape[1]) < 16 * NUM_CHAINS:
+        return effective_size(rows)
+    rows = rows - rows.mean(axis=1, keepdims=True)
+    with np.errstate(all="ignore"):
+        variance = np.einsum("ij,ij->i", rows, rows) / count
+        first = (np.einsum("ij,ij->i", rows[:, 1:], rows[:, :-1]) / count / variance).clip(0, 0.999)
+        sizes, length = np.fmin(count * (1 - first) / (1 + first), count), count // _BATCHES
+        means = rows[:, : length * _BATCHES].reshape(len(rows), _BATCHES, length).mean(axis=2)
+        is_odd = means.var(axis=1, ddof=1) / _BATCHES > _LONGER * variance / sizes
+    is_odd |= sizes < 2 * _BATCHES  # as batches that short hide a memory
+    sizes[is_odd] = effective_size(rows[is_odd])
+    return sizes
+
+
 def spread_effective_size(rows: np.ndarray) -> np.ndarray:
     """The lesser of each row's ESS for its mean and for its squared deviations."""
-    sizes = []
+    sizes, size_of = [], _screened_size if len(rows) > LARGE else effective_size
     for start in range(0, len(rows), BLOCK_ROWS):
         block = np.array(rows[start : start + BLOCK_ROWS], float, order="C")
         block[~np.isfinite(block).all(axis=1)] = 0
@@ -91,7 +113,7 @@ def spread_effective_size(rows: np.ndarray) -> np.ndarray:
         if heavy.any():
             low, middle, high = np.quantile(block[heavy], [0.005, 0.5, 0.995], axis=1)[..., None]
             block[heavy] = block[heavy].clip(low, high) - middle
-        sizes.append(np.minimum(effective_size(block), effective_size(block**2)))
+        sizes.append(np.minimum(size_of(block), size_of(block**2)))
     return np.concatenate(sizes)
 
 

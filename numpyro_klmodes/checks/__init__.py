@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..effort import MANY_JUDGED
 from ..results.verdicts import Verdict
 from .base import Check, Context, Fault, Judgement, Measurement
 from .between_modes import BETWEEN_MODES
@@ -31,12 +32,21 @@ def judge(pair: Pairing) -> Judgement:
     found: dict[str, tuple[Check, Measurement]] = {}
     for stage in CHECKS:
         for check in stage:
+            if check in _JOINT and _is_settled_early(pair, found):
+                continue
             if (measurement := check.run(pair)) is not None:
                 found[check.name] = check, measurement
         judgement = Judgement(found.values())
         if judgement.verdict is Verdict.UNRELIABLE:
             break
     return judgement
+
+
+def _is_settled_early(pair: Pairing, found: dict[str, tuple[Check, Measurement]]) -> bool:
+    """Over so many coordinates, the joint checks cost more than all the rest."""
+    return (
+        len(pair.chosen) > MANY_JUDGED and Judgement(found.values()).verdict is Verdict.UNRELIABLE
+    )
 
 
 def faults(context: Context) -> Iterator[Fault]:

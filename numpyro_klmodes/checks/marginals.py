@@ -1,6 +1,8 @@
 """Guide against posterior, one scalar at a time, with Monte Carlo errors."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -233,11 +235,17 @@ def compare_sites(
 
     `outcomes` are discrete predictions. One that is all but certain has no sd that draws can show.
     """
-    tables = [
-        compare_rows(*pair, guide, reference, _RARE_OUTCOME_SD * (name in outcomes))
+
+    def table(name: str, blocks: tuple[np.ndarray, np.ndarray]) -> pd.DataFrame:
+        return compare_rows(*blocks, guide, reference, _RARE_OUTCOME_SD * (name in outcomes))
+
+    jobs = [
+        (name, pair)
         for name, value in guide_sites.items()
         for pair in zip(_blocks(value), _blocks(reference_sites[name]), strict=True)
     ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        tables = list(pool.map(table, *zip(*jobs, strict=True)))
     return pd.concat(tables).set_axis(labels.of_all(guide_sites))
 
 

@@ -277,6 +277,11 @@ class LowRank(Gaussian):
     def notable_axes(self) -> np.ndarray:
         return self.axes / self.left
 
+    @property
+    def stretches(self) -> np.ndarray:
+        """Along the axes."""
+        return self.factors
+
     def low_rank(self) -> Self:
         return self
 

@@ -4,13 +4,15 @@ from typing import Any
 
 from ..model.density import Density
 from ..results.reference import Reference
+from .auto import Auto
+from .hmc import Hmc
 from .local import Local
 from .nuts import Nuts
 from .nuts.own_draws import OwnDraws
 from .posterior import ReferenceMethod
 from .stored import Stored
 
-METHODS: tuple[ReferenceMethod, ...] = (Nuts(), Local())
+METHODS: tuple[ReferenceMethod, ...] = (Auto(), Nuts(), Hmc(), Local())
 
 
 def method_for(reference: Any, density: Density) -> ReferenceMethod:

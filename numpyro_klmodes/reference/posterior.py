@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..effort import NUM_CHAINS, Budget
+from ..effort import LARGE, NUM_CHAINS, Budget
 from ..gaussian import Gaussian
 from ..model.density import Density
 from ..model.draws import read_draws
@@ -154,7 +154,7 @@ class Posterior:
 
     @property
     def design(self) -> Design:
-        return Design(self.independent, self.labels, self.masses.log_z_se)
+        return Design(self.independent, self.labels, self.masses.log_z_se, self.density.dim > LARGE)
 
     @property
     def copies(self) -> int:
@@ -241,6 +241,7 @@ def pool(
     independent: bool,
     judged: Callable[[np.ndarray], np.ndarray] | None = None,
     poor: Sequence[Shape] = (),
+    ess: float | None = None,
     **fields: Any,
 ) -> Posterior:
     """Thin each mode's draws to its share of as large a sample as they allow, and interleave.
@@ -277,7 +278,7 @@ def pool(
         independent,
         np.nan
         if independent
-        else _least_ess([judged(z)] if judged else values.values(), labels, masses.shares),
+        else ess or _least_ess([judged(z)] if judged else values.values(), labels, masses.shares),
         (few, density.log_density(few)),
         density.model.density_id,
         poor=poor,

@@ -14,7 +14,7 @@ class Problem:
     values: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, **values: Any) -> Problem:
-        return replace(self, values=values)
+        return replace(self, values={**self.values, **values})
 
     def __str__(self) -> str:
         return self.template.format(**self.values)
@@ -33,8 +33,14 @@ CUT_OFF = Problem(
 SEARCH_UNFINISHED = Problem(
     "search_unfinished", "the mode search stopped early, while new modes were still appearing"
 )
-LOW_ESS = Problem("low_ess", "NUTS fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)")
+LOW_ESS = Problem(
+    "low_ess",
+    "{sampler} fell short (ESS {ess:,.0f} of the {needed:,.0f} needed)",
+    {"sampler": "NUTS"},
+)
 DIVERGENCES = Problem(
-    "divergences", "1 in {period:,.0f} NUTS transitions diverged, as they do in a funnel"
+    "divergences",
+    "1 in {period:,.0f} {sampler} transitions diverged, as they do in a funnel",
+    {"sampler": "NUTS"},
 )
 MAX_DIVERGENCE_RATE = 2e-3  # twice that at which tuning acts, so that luck seldom decides

@@ -11,7 +11,6 @@ from scipy import special
 
 from ...effort import (
     DRAWS_PER_ESS,
-    MAX_NUTS_LATENTS,
     NUM_CHAINS,
     RELIABLE_ESS,
     Budget,
@@ -61,11 +60,6 @@ class Nuts(ReferenceMethod):
         return f"{super().doubt(posterior)} {advice}."
 
     def prepare(self, density: Density) -> None:
-        if density.dim > MAX_NUTS_LATENTS:
-            raise ValueError(
-                f"model has {density.dim:,} latent dimensions; for a NUTS reference the limit is "
-                f"{MAX_NUTS_LATENTS:,}. Use audit(..., reference='local') with var_names."
-            )
         # In the order of use, with NUTS early because it takes longest.
         density.start_compiling("gradient")
         kernel_for(density, blank_transport(density).stages)

@@ -32,9 +32,18 @@ class Blocks:
     """
 
     def __init__(
-        self, job: Job, starts: Starts, z: np.ndarray, scales: np.ndarray, left_out: Sequence[str]
+        self,
+        job: Job,
+        starts: Starts,
+        z: np.ndarray,
+        scales: np.ndarray,
+        left_out: Sequence[str],
+        known: Sequence[list[np.ndarray]] = (),
     ) -> None:
-        """The sites `left_out` are in no unit, as their modes would only be relabellings."""
+        """The sites `left_out` are in no unit, as their modes would only be relabellings.
+
+        `known` are layers that serve where it would cost too much to find them.
+        """
         self._density, self._starts, model = job.density, starts, job.density.model
         among, sizes = ~model.inert, np.zeros(model.dim)
         for name, site in model.latents.items():
@@ -42,7 +51,7 @@ class Blocks:
             sizes[site.span] = site.size
         typical = z + scales * job.rng.normal(size=model.dim)
         far = starts.blind(effort.REDRAWS(job.density))
-        self.layers = layers_of(job.density, typical, far, scales, among)
+        self.layers = layers_of(job.density, typical, far, scales, among) or list(known)
         in_units = np.concatenate([[], *(unit for layer in self.layers for unit in layer)])
         others = np.setdiff1d(np.flatnonzero(~model.inert), in_units)
         count = effort.SCANNED_COORDINATES(job.density, effort.SCAN_PILOT)
@@ -66,6 +75,7 @@ class Blocks:
         hints: Sequence[np.ndarray],
         *,
         may_scan: bool = True,
+        most: int | None = None,
     ) -> tuple[np.ndarray, Ambiguous]:
         """With each unit that has several peaks at its heaviest, and those that are ambiguous."""
         z, found, scales = z.copy(), [], self.refined(scales)
@@ -76,7 +86,7 @@ class Blocks:
             if may_scan and len(more := self._from_scans(layer.restless(ends), ends[0], scales)):
                 layer = Layer(self._density, units, z.copy(), self.refined(scales))
                 ends = np.vstack([ends, layer.ends_from(more)])
-            modes = layer.modes(ends)
+            modes = layer.modes(ends, most)
             self.has_rugged_units |= layer.has_several_peaks
             for unit in modes:
                 z[unit.coordinates] = unit.shapes[0].gaussian.loc

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...gaussian import from_root
+from ...gaussian import Gaussian, from_root
 from ...gaussian.swarm import PADDING, climb_blocks
 from ...model.density import Density
 from ..ambiguous import Unit
@@ -51,15 +51,24 @@ class Layer:
         spread = np.flatnonzero(apart.max(axis=(0, 2)) > _SAME_PLACE).tolist()
         return {index: _distinct(white[:, self._units[index]]) for index in spread}
 
-    def modes(self, ends: np.ndarray) -> list[Unit]:
-        """Each unit whose climbs ended apart, with its modes that matter by Laplace's method."""
+    def modes(self, ends: np.ndarray, most: int | None = None) -> list[Unit]:
+        """Each unit whose climbs ended apart, with its modes that matter by Laplace's method.
+
+        Given `most`, only so many of those that have several peaks, as each costs evaluations.
+        """
         places = self._places(ends)
-        shapes: dict[int, list[Shape]] = {index: [] for index in places}
+        peaks: dict[int, list[Gaussian]] = {index: [] for index in places}
         for turn in range(max((len(each.rows) for each in places.values()), default=0)):
             units = {i: self._units[i] for i, each in places.items() if turn < len(each.rows)}
             points = {i: ends[places[i].rows[turn], unit] for i, unit in units.items()}
-            for index, shape in self._laplace(points).items():
-                shapes[index].append(shape)
+            for index, gaussian in self._laplace(points).items():
+                peaks[index].append(gaussian)
+        chosen = [i for i, own in peaks.items() if len(own) > (most is not None)][:most]
+        heights = iter(self._heights([(self._units[i], g.loc) for i in chosen for g in peaks[i]]))
+        shapes = {
+            i: [Shape(g, h + g.log_det, dof=_DOF) for g in peaks[i] if np.isfinite(h := next(heights))]
+            for i in chosen
+        }
         self.has_several_peaks = any(len(found) > 1 for found in shapes.values())
         return [self._unit(self._units[i], found) for i, found in shapes.items() if found]
 
@@ -70,7 +79,8 @@ class Layer:
             row[unit] = values
         return self._density.log_density(z)
 
-    def _laplace(self, points: dict[int, np.ndarray]) -> dict[int, Shape]:
+    @np.errstate(over="ignore")
+    def _laplace(self, points: dict[int, np.ndarray]) -> dict[int, Gaussian]:
         """Without the points that are no peak."""
         moves = [(self._units[index], point) for index, point in points.items()]
         z, size = self._z.copy(), self._blocks.shape[1]
@@ -79,15 +89,14 @@ class Layer:
             z[unit], nudges[np.arange(len(unit)), unit] = point, _NUDGE * self._scales[unit]
         slopes = self._density.with_gradients(np.vstack([z, z + nudges, z - nudges]))[1]
         slopes, found = np.where(np.isfinite(slopes), slopes, np.nan) * self._scales, {}
-        for index, (unit, point), height in zip(points, moves, self._heights(moves), strict=True):
+        for index, (unit, point) in zip(points, moves, strict=True):
             curvature = (slopes[1 + size :, unit] - slopes[1 : 1 + size, unit])[: len(unit)]
-            if not np.isfinite(height + curvature.sum()):
+            if not np.isfinite(curvature.sum()):
                 continue
             values, axes = np.linalg.eigh((curvature + curvature.T) / (4 * _NUDGE))
             if values[0] > 0 and np.sum((slopes[0, unit] @ axes) ** 2 / values) < _OFF_PEAK:
                 root = axes / np.sqrt(values) @ axes.T
-                gaussian = from_root(point, self._scales[unit, None] * root)
-                found[index] = Shape(gaussian, height + gaussian.log_det, dof=_DOF)
+                found[index] = from_root(point, self._scales[unit, None] * root)
         return found
 
     def _unit(self, coordinates: np.ndarray, shapes: list[Shape]) -> Unit:

@@ -1,0 +1,158 @@
+"""The reference for large models: many short HMC chains, in coordinates that use the structure.
+
+The coordinates only save time. Metropolis steps correct each unit's skew, however many there are.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ... import effort
+from ...effort import HMC_CHAINS, Budget
+from ...gaussian import independent
+from ...gaussian.moments import moments_of
+from ...model.density import Density
+from ...model.job import Job
+from ...montecarlo import bridge, spread_effective_size
+from ...transport.stages import Transport
+from ..partition import Masses, Shape
+from ..posterior import Mode, Posterior, ReferenceMethod, Request, pool
+from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
+from .frames import Framed, framed
+from .paths import Points, points_at
+from .warm_up import Tuned, warmed_up
+
+_GROWTH = 3  # of the sample, at most, between two looks at it
+_FIRST_LOOK = 32  # draws of each chain
+_LEFT_OUT, _LEAST = 0.02, 0.15  # of a site's entries; which need only this share of the ESS
+_BRIDGE_DRAWS = 128
+_HOPELESS_SPREAD = 6.0  # sd of the log weights, from which no bridge can hold
+
+
+@dataclass(frozen=True)
+class HmcState:
+    """All that it takes to sample on."""
+
+    found: Framed
+    tuned: Tuned
+    log_weights: np.ndarray  # of the draws so far against the transport, as (chain, draw)
+    ess: float = 0.0  # the least of any site, leaving out the worst entries of a large one
+    divergences: int = 0
+    is_spent: bool = False
+
+
+class Hmc(ReferenceMethod):
+    name, title = "hmc", "HMC"
+
+    def doubt(self, posterior: Posterior) -> str:
+        return f"{super().doubt(posterior)} Try reference='nuts', or reparameterise the model."
+
+    def prepare(self, density: Density) -> None:
+        density.start_compiling("gradient", "density", "prior", "constrain")
+
+    def estimate(self, job: Job, request: Request) -> Posterior:
+        found = framed(job, request)
+        assert found is not None
+        return self.sampled(job, found, request.budget)
+
+    def sampled(self, job: Job, found: Framed, budget: Budget) -> Posterior:
+        budget = budget.on(job.density)
+        budget = replace(budget, ess=effort.HMC_ESS) if budget.is_frugal else budget
+        state = HmcState(
+            found, warmed_up(job, found.transport, found.rivals), np.empty((HMC_CHAINS, 0))
+        )
+        return _sample(job, state, None, budget)
+
+    def sample_on(self, job: Job, posterior: Posterior) -> Posterior | None:
+        if posterior.state.is_spent:
+            return None
+        budget = replace(posterior.budget, ess=_GROWTH * posterior.state.ess)
+        finer = _sample(job, posterior.state, posterior.z, budget)
+        return replace(finer, budget=posterior.budget, replaced=posterior.replaced)
+
+    def redraw(self, job: Job, posterior: Posterior) -> Posterior:
+        old = posterior.state
+        state = HmcState(old.found, replace(old.tuned, gradients=0), old.log_weights[:, :0])
+        return _sample(job, state, None, posterior.budget)
+
+
+def _sample(job: Job, state: HmcState, earlier: np.ndarray | None, budget: Budget) -> Posterior:
+    """Until the ESS is reached or the budget is spent."""
+    dim, most = job.density.dim, max(budget.draws // HMC_CHAINS, _FIRST_LOOK)
+    z = np.empty((HMC_CHAINS, 0, dim)) if earlier is None else earlier.reshape(HMC_CHAINS, -1, dim)
+    wanted = max(2.0 * z.shape[1], 1.5 * budget.ess / HMC_CHAINS, _FIRST_LOOK)
+    with job.progress("Running HMC", "draws", total=0) as bar:
+        while True:
+            count = int(min(wanted, most))
+            bar.total = bar.n + HMC_CHAINS * (count - z.shape[1])
+            state, z = _extended(job, state, z, count, bar)
+            sizes = spread_effective_size(z.reshape(-1, dim).T)
+            ess = min(_of_most(own) for own in job.density.model.split(sizes).values() if own.size)
+            room = min(most / count, budget.gradients / state.tuned.gradients)
+            is_spent = room < 1.05 or 4 * room * ess < _needed(budget)
+            if ess >= budget.ess or is_spent:
+                break
+            wanted = count * min(1.15 * budget.ess / ess, _GROWTH, room)
+    state = replace(state, ess=ess, is_spent=is_spent)
+    return _posterior(job, state, z.reshape(-1, dim), float(sizes.min()), budget)
+
+
+def _of_most(sizes: np.ndarray) -> float:
+    """The least of thousands of noisy estimates would only measure their noise."""
+    return float(np.quantile(sizes, _LEFT_OUT, method="lower"))
+
+
+def _extended(
+    job: Job, state: HmcState, earlier: np.ndarray, count: int, bar: tqdm
+) -> tuple[HmcState, np.ndarray]:
+    done, tuned, divergences = earlier.shape[1], state.tuned, state.divergences
+    z, log_weights = np.empty((HMC_CHAINS, count, job.density.dim)), np.empty((HMC_CHAINS, count))
+    z[:, :done], log_weights[:, :done] = earlier, state.log_weights
+    for index in range(done, count):
+        tuned, move = tuned.after_move(job)
+        tuned = replace(tuned, size=tuned.size * 0.85**move.divergences)
+        z[:, index], log_weights[:, index] = move.points.z, _log_weights(move.points)
+        divergences += move.divergences
+        bar.update(HMC_CHAINS)
+    return replace(state, tuned=tuned, log_weights=log_weights, divergences=divergences), z
+
+
+def _log_weights(points: Points) -> np.ndarray:
+    return points.log_p - independent(0 * points.white[0]).log_density(points.white)
+
+
+def _needed(budget: Budget) -> float:
+    """The ESS from which errors can be trusted; the largest models have room for fewer draws."""
+    return min(effort.HMC_ESS / 2, budget.ess, budget.draws / 4)
+
+
+def _posterior(job: Job, state: HmcState, z: np.ndarray, ess: float, budget: Budget) -> Posterior:
+    frame = moments_of(z[:: max(len(z) // 500, 1)], correlated=False).correlated()
+    masses = _evidence(job, state.tuned.transport, state.log_weights.ravel())
+    mode = Mode(Shape(frame, masses.log_z[0]), frame, z)
+    options = {"budget": budget, "searched": state.found.searched, "state": state}
+    posterior = pool(job, Hmc(), [mode], masses, independent=False, ess=ess, **options)
+    return posterior.with_problems(_problems(job, posterior, state))
+
+
+def _evidence(job: Job, transport: Transport, log_weights: np.ndarray) -> Masses:
+    """Out of reach where the skews of thousands of units add up."""
+    if log_weights.std() < _HOPELESS_SPREAD:
+        white = job.rng.standard_normal((_BRIDGE_DRAWS, job.density.dim))
+        proposed = _log_weights(points_at(job.density, transport.stages, white))
+        if np.isfinite((found := bridge(log_weights, proposed))[1]):
+            return Masses(*np.array(found)[:, None])
+    return Masses(np.zeros(1), np.zeros(1), is_absolute=False)
+
+
+def _problems(job: Job, posterior: Posterior, state: HmcState) -> Iterator[Problem]:
+    yield from state.found.problems
+    needed = _needed(posterior.budget)
+    for ess, least in ((state.ess, needed), (posterior.ess, _LEAST * needed)):
+        if ess < least:
+            yield LOW_ESS(sampler="HMC", ess=ess, needed=least)
+            break
+    if state.divergences > max(MAX_DIVERGENCE_RATE * len(posterior.z), 2):
+        yield DIVERGENCES(sampler="HMC", period=len(posterior.z) / state.divergences)
