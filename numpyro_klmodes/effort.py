@@ -127,6 +127,7 @@ HMC_ESS = 400  # at first, which puts an sd within about 3.5%
 HMC_WINDOWS, MAX_HMC_STEPS = 5, 256  # of warm-up; of one path, each of two gradients
 STRAND_STARTS = Allowance(6e6, 1, 4)  # blind ones
 STRAND_ROUNDS = Allowance(2e9, 12, 30)  # of Newton's method, for each global
+STRAND_CLIMB = Allowance(2e7, 8, 60)  # evaluations in one of those, to move the mean
 CROSS_DRAWS = Allowance(3e8, 2, 8)  # at which each global's pull on the rest is measured
 
 # NUTS

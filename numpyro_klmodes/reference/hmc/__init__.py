@@ -25,7 +25,7 @@ from .paths import Points, points_at
 from .warm_up import Tuned, warmed_up
 
 _GROWTH = 3  # of the sample, at most, between two looks at it
-_FIRST_LOOK = 32  # draws of each chain
+_FIRST_LOOK, _LONG = 32, 200  # draws of each chain; after which those that differ are stuck
 _LEFT_OUT, _LEAST = 0.02, 0.15  # of a site's entries; which need only this share of the ESS
 _BRIDGE_DRAWS = 128
 _HOPELESS_SPREAD = 6.0  # sd of the log weights, from which no bridge can hold
@@ -91,7 +91,8 @@ def _sample(job: Job, state: HmcState, earlier: np.ndarray | None, budget: Budge
             sizes = spread_effective_size(z.reshape(-1, dim).T)
             ess = min(_of_most(own) for own in job.density.model.split(sizes).values() if own.size)
             room = min(most / count, budget.gradients / state.tuned.gradients)
-            is_spent = room < 1.05 or 4 * room * ess < _needed(budget)
+            is_stuck = count >= _LONG and sizes.min() < HMC_CHAINS
+            is_spent = is_stuck or room < 1.05 or 4 * room * ess < _needed(budget)
             if ess >= budget.ess or is_spent:
                 break
             wanted = count * min(1.15 * budget.ess / ess, _GROWTH, room)

@@ -1,6 +1,5 @@
 """The mode of a large model, the coordinates in which it is sampled, and signs of other modes."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -58,12 +57,16 @@ def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Fram
     fits = _distinct_fits(job, layout, [frame.at(z) for z in peaks], fits)
     best, *others = fits
     blocks = Blocks(job, starts, best.frame.loc, best.frame.sd, (), layout.units(density.dim))
-    signs += _signs_by_block(job, blocks, best.frame)
+    if blocks.summits(best.frame.loc, best.frame.sd) and blocks.rugged:
+        signs.append(f"{density.model.site_at(min(blocks.rugged))} has many peaks")
     if signs and stops_at_a_sign:
         return None
     floor = best.elbo - NEGLIGIBLE - _ELBO_NOISE * density.dim**0.5
-    noise = job.rng.standard_normal((1, density.dim))
-    rivals = [fit.stage.image(noise).z for fit in others if fit.elbo > floor]
+    noise = job.rng.standard_normal((2, density.dim))
+    rivals = [fit.stage.image(noise[:1]).z for fit in others if fit.elbo > floor]
+    ambiguous = blocks.redrawn(best.frame.loc, best.frame.sd, [], may_scan=False, most=_SUSPECTS)[1]
+    if count := len(ambiguous.units):
+        rivals.append(ambiguous.carried(best.stage.image(noise).z, np.arange(2).repeat(count).reshape(2, -1)))
     outer, units = Stages((best.stage,)), sum(map(len, blocks.layers))
     return Framed(
         Transport(_leftovers(job, outer), outer),
@@ -90,15 +93,6 @@ def _distinct_fits(
     for seed in seeds:
         known += filter(None, [fit_strands(job, layout, seed, known)])
     return sorted(known, key=lambda fit: -np.nan_to_num(fit.elbo, nan=-np.inf))
-
-
-def _signs_by_block(job: Job, blocks: Blocks, frame: Gaussian) -> Iterator[str]:
-    site_at = job.density.model.site_at
-    if units := blocks.redrawn(frame.loc, frame.sd, [], may_scan=False, most=_SUSPECTS)[1].units:
-        yield f"some entries of {site_at(units[0].coordinates[0])} have several modes"
-    summits = blocks.summits(frame.loc, frame.sd)
-    if blocks.rugged and summits:
-        yield f"{site_at(min(blocks.rugged))} has many peaks"
 
 
 def _leftovers(job: Job, outer: Stages) -> Gaussian:

@@ -8,12 +8,13 @@ from tqdm.auto import tqdm
 from ... import effort
 from ...effort import HMC_CHAINS
 from ...model.job import Job
-from ...transport.stages import Transport
+from ...transport.stages import PulledBack, Transport
 from .paths import Move, Points, moved, points_at
 
 _ACCEPTANCE = 0.85
 _QUARTER_TURN = np.pi / 2  # after which a standard normal has forgotten where it was
 _SETTLING, _WINDOW = 8, 10  # moves
+_NOISE = 0.3  # of a log ratio of sds
 _SLACK = 10.0  # nats
 _SLOW = 0.6  # correlation between consecutive draws, from which longer paths are tried
 _WORTH_LONGER = 1.8  # times the progress, for paths twice as long
@@ -53,11 +54,11 @@ def warmed_up(job: Job, transport: Transport, rivals: np.ndarray) -> Tuned:
         for _ in range(effort.HMC_WINDOWS):
             before, (tuned, z) = progress, _adapted(job, tuned, _WINDOW, bar)
             progress = _progress(job, z)
-            if progress > 1 - _SLOW or tuned.steps == effort.MAX_HMC_STEPS:
+            if progress > 1 - _SLOW:
                 break
-            if progress < _WORTH_LONGER * before:
-                break
-            tuned = replace(tuned, length=2 * tuned.length)
+            tuned = _adapted(job, _rescaled(job, tuned, z), _SETTLING, bar)[0]
+            if progress > _WORTH_LONGER * before and tuned.steps < effort.MAX_HMC_STEPS:
+                tuned = replace(tuned, length=2 * tuned.length)
         return tuned
 
 
@@ -75,6 +76,18 @@ def _adapted(job: Job, tuned: Tuned, count: int, bar: tqdm) -> tuple[Tuned, np.n
         z.append(move.points.z)
         bar.update()
     return tuned, np.array(z)
+
+
+def _rescaled(job: Job, tuned: Tuned, z: np.ndarray) -> Tuned:
+    """With scales between those of the draws and of their gradients, where both plainly differ."""
+    frame, outer, _ = transport = tuned.transport
+    white = transport.stages.whiten(z.reshape(-1, z.shape[2]))
+    slopes = PulledBack(job.density, transport.stages).with_gradients(white)[1]
+    with np.errstate(all="ignore"):
+        change = np.nan_to_num(np.log(white.std(axis=0) / slopes.std(axis=0)), posinf=0, neginf=0)
+    scales = np.exp((change - change.clip(-_NOISE, _NOISE)).clip(-4, 4) / 2)
+    points = points_at(job.density, (transport := Transport(frame.scaled(scales), outer)).stages, tuned.points.white / scales)
+    return replace(tuned, transport=transport, points=points)
 
 
 def _progress(job: Job, z: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """The map from white noise to globals, and to local units whose Gaussian follows those."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -49,11 +50,29 @@ def _along(driven: Any, slopes: Any) -> Any:
 
 
 def _unrolled(links: Any, noise: Any) -> Any:
-    def after(first: tuple, second: tuple) -> tuple:
-        product = jnp.sum(second[0][..., None] * first[0][..., None, :, :], axis=-2)
-        return product, _times(second[0], first[1]) + second[1]
+    """The recursion within all stretches at once, and then from one stretch to the next.
 
-    return jax.lax.associative_scan(after, (links, noise))[1]
+    One long loop would be slow to run, and `associative_scan` takes seconds to compile.
+    """
+    (count, size), length = noise.shape, math.isqrt(len(noise))
+
+    def stretches(units: Any) -> Any:
+        padded = jnp.pad(units, [(0, -count % length)] + [(0, 0)] * (units.ndim - 1))
+        return padded.reshape(-1, length, *units.shape[1:]).swapaxes(0, 1)
+
+    def within(state: tuple, unit: tuple) -> tuple:
+        link, own = unit
+        product = jnp.sum(link[..., None] * state[0][..., None, :, :], axis=-2)
+        return ((product, _times(link, state[1]) + own),) * 2
+
+    def between(last: Any, end: tuple) -> tuple:
+        return _times(end[0], last) + end[1], last
+
+    links, noise = stretches(links), stretches(noise)
+    start = jnp.broadcast_to(jnp.eye(size), links.shape[1:]), jnp.zeros_like(noise[0])
+    ends, (products, sums) = jax.lax.scan(within, start, (links, noise))
+    carried = jax.lax.scan(between, jnp.zeros(size), ends)[1]
+    return (sums + _times(products, carried)).swapaxes(0, 1).reshape(-1, size)[:count]
 
 
 def _colour(layout: Layout, arrays: Arrays, white: Any) -> tuple[Any, Any]:
