@@ -128,6 +128,8 @@ HMC_WINDOWS, MAX_HMC_STEPS = 5, 256  # of warm-up; of one path, each of two grad
 STRAND_STARTS = Allowance(6e6, 1, 4)  # blind ones
 STRAND_ROUNDS = Allowance(2e9, 12, 30)  # of Newton's method, for each global
 STRAND_CLIMB = Allowance(2e7, 8, 60)  # evaluations in one of those, to move the mean
+MAX_LOCAL_MARGINS = 4096  # coordinates of a repaired guide that get a curve for their skew
+MARGIN_DRAWS = Allowance(_FREE, 256, 8192, 2**27)  # of that guide, for the sds before the curves
 CROSS_DRAWS = Allowance(3e8, 2, 8)  # at which each global's pull on the rest is measured
 
 # NUTS

@@ -12,6 +12,7 @@ from .joint_shape import JOINT_SHAPE
 from .joint_shift import CLOSER_SHIFT, JOINT_SHIFT
 from .kl import KL
 from .missed_mass import MISSED_MASS
+from .other_rows import OTHER_ROWS
 from .pairing import Pairing
 from .rows import ROW_CHECKS
 from .support import OUTSIDE_SUPPORT, OVERFLOW
@@ -25,6 +26,7 @@ CHECKS: tuple[tuple[Check, ...], ...] = (
     (EMPTY_SPACE,),
     (CLOSER_SD_RATIO, CLOSER_SHIFT, JOINT_SHAPE),
     (KL,),
+    (OTHER_ROWS,),
 )
 
 

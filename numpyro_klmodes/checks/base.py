@@ -83,6 +83,7 @@ class Measurement:
     doubted: bool | None = None  # the reference may be wrong; left out, `Check.run` decides
     excused: np.ndarray | bool = False  # the estimate has no meaning here
     details: Any = None  # for the check's own use
+    spare_share: float = 0.0  # of its estimates; those with one share the allowance
     num_estimates: int = 1  # in the whole report
 
     @classmethod
@@ -153,12 +154,27 @@ class Judgement(dict[str, Measurement]):
         count = sum(len(measurement.value) for _, measurement in found)
         super().__init__({check.name: replace(each, num_estimates=count) for check, each in found})
         self.checks = {check.name: check for check, _ in found}
+        self._spared = {name: self._spared_in(each) for name, each in self.items()}
+
+    def _spared_in(self, found: Measurement) -> np.ndarray:
+        """The rows that the user lets off: those that fail any of their checks come first."""
+        spared = np.zeros(len(found.value), bool)
+        if count := int(found.spare_share * len(spared)):
+            alike = [
+                m for m in self.values() if m.spare_share and np.array_equal(m.where, found.where)
+            ]
+            keys = (
+                np.max([getattr(m, key) for m in alike], 0)
+                for key in ("severity", "is_open", "failed")
+            )
+            spared[np.lexsort(list(keys))[-count:]] = not found.doubted
+        return spared
 
     def has_failed(self, name: str) -> bool:
-        return name in self and bool(self[name].failed.any())
+        return name in self and bool((self[name].failed & ~self._spared[name]).any())
 
     def _verdict_of(self, *names: str) -> Verdict:
-        passed = all(self[name].passed.all() for name in names)
+        passed = all((self[name].passed | self._spared[name]).all() for name in names)
         return Verdict(verdicts(passed, any(map(self.has_failed, names))).item())
 
     @property

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -223,6 +224,15 @@ def _blocks(value: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
 
 
+def compare_blocks(
+    ours: np.ndarray, theirs: np.ndarray, guide: Design, reference: Design, least_sd: float = 0.0
+) -> pd.DataFrame:
+    """`compare_rows` for two (draw, ...) arrays, a block on each core."""
+    compare = partial(compare_rows, guide=guide, reference=reference, least_sd=least_sd)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return pd.concat(pool.map(compare, _blocks(ours), _blocks(theirs)))
+
+
 def compare_sites(
     guide_sites: Mapping[str, np.ndarray],
     reference_sites: Mapping[str, np.ndarray],
@@ -235,17 +245,12 @@ def compare_sites(
 
     `outcomes` are discrete predictions. One that is all but certain has no sd that draws can show.
     """
-
-    def table(name: str, blocks: tuple[np.ndarray, np.ndarray]) -> pd.DataFrame:
-        return compare_rows(*blocks, guide, reference, _RARE_OUTCOME_SD * (name in outcomes))
-
-    jobs = [
-        (name, pair)
+    tables = [
+        compare_blocks(
+            value, reference_sites[name], guide, reference, _RARE_OUTCOME_SD * (name in outcomes)
+        )
         for name, value in guide_sites.items()
-        for pair in zip(_blocks(value), _blocks(reference_sites[name]), strict=True)
     ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        tables = list(pool.map(table, *zip(*jobs, strict=True)))
     return pd.concat(tables).set_axis(labels.of_all(guide_sites))
 
 

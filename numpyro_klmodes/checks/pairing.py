@@ -59,6 +59,7 @@ class Pairing:
         guide, self.usable = Side(z, Design(True, labels)), labels >= 0
         self.guide = guide if self.usable.all() else guide.subset(self.usable)
         self.reference = Side(reference_z, posterior.design)
+        self.latents, self.guide_design = (values, reference_values), guide.design
         self.values = {
             "guide": quantities(values, rng),
             "reference": quantities(reference_values, rng),
@@ -70,6 +71,7 @@ class Pairing:
         unknown = posterior.method.unknown_rows(posterior, quantities)
         if quantities.predictions:  # elsewhere, NaN on both sides is a constant like any other
             unknown = unknown | rows["posterior_mean"].isna().to_numpy()
+        self.estimates = rows[["posterior_mean", "posterior_sd"]]  # confirmed or not
         self.rows = guide_columns_only(rows, unknown)
         strays = posterior.strays(draws.z[self.usable])
         self.stray_share = float(strays.sum() / max(len(strays), 1))

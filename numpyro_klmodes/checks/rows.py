@@ -30,7 +30,8 @@ def ratios_of(rows: pd.DataFrame, limits: tuple[float, float], **options: Any) -
 
 
 def _flags(pair: Pairing | Rows) -> dict[str, Any]:
-    return {"doubted": pair.doubted, "excused": pair.excused}
+    share = pair.tolerances.share_of_rows
+    return {"doubted": pair.doubted, "excused": pair.excused, "spare_share": share}
 
 
 def _sd_ratio(pair: Pairing | Rows) -> Measurement:
@@ -118,6 +119,9 @@ def with_verdicts(rows: pd.DataFrame, judgement: Judgement) -> pd.DataFrame:
     return public.assign(verdict=verdicts(passed, failed))
 
 
+def measure_rows(rows: Rows) -> list[Measurement]:
+    return [measure(rows) for measure in (_sd_ratio, _mean_shift, _kolmogorov)]
+
+
 def judge_rows(rows: Rows) -> pd.DataFrame:
-    found = (measure(rows) for measure in (_sd_ratio, _mean_shift, _kolmogorov))
-    return with_verdicts(rows.rows, Judgement(zip(ROW_CHECKS, found, strict=True)))
+    return with_verdicts(rows.rows, Judgement(zip(ROW_CHECKS, measure_rows(rows), strict=True)))

@@ -139,5 +139,8 @@ def _notes(pair: Pairing) -> Iterator[Finding]:
         message = f"Your reference was replaced by a new one, because {reason}."
         yield Finding("reference_corrected", message)
     for name, kept in pair.quantities.sampled.items():
-        message = f"{name} is too large to check whole: {len(kept):,} spaced entries are."
+        message = (
+            f"{name} is too large for the table, which has {len(kept):,} spaced entries. "
+            "All are checked before a guide passes."
+        )
         yield Finding("rows_sampled", message)

@@ -49,7 +49,7 @@ def as_report(
         verdict=Verdict.INCONCLUSIVE if judgement.verdict and lost else judgement.verdict,
         findings=tuple(findings_of(guide, pair, judgement, split, set_up_fault, remedies)),
         checks=judgement.table(),
-        variance=_with_estimates(rows, posterior) if posterior.method.is_approximate else rows,
+        variance=_with_estimates(rows, pair) if posterior.method.is_approximate else rows,
         modes=pair.modes,
         units=pair.units,
         captured_mode=None if posterior.is_product else captured_mode(pair.modes),
@@ -90,10 +90,12 @@ def _unidentified(pair: Pairing) -> tuple[str, ...]:
     )
 
 
-def _with_estimates(rows: pd.DataFrame, posterior: Posterior) -> pd.DataFrame:
+def _with_estimates(rows: pd.DataFrame, pair: Pairing) -> pd.DataFrame:
     """An approximation's numbers get their own columns, and the posterior's only if confirmed."""
-    estimates = {f"local_{name}": rows[f"posterior_{name}"] for name in ("mean", "sd")}
-    rows = guide_columns_only(rows, posterior.is_unconfirmed)
+    estimates = {
+        f"local_{name}": pair.estimates[f"posterior_{name}"].to_numpy() for name in ("mean", "sd")
+    }
+    rows = guide_columns_only(rows, pair.posterior.is_unconfirmed)
     return rows.assign(**estimates, confirmed=rows["posterior_mean"].notna())
 
 

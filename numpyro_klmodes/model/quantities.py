@@ -1,7 +1,7 @@
 """The rows of a report: latent, deterministic, predicted and derived values, with their labels."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -19,6 +19,11 @@ from .sites import Site
 
 _SAMPLED_ROWS = 1000  # of a site that does not fit into MAX_COMPUTED_ROWS
 _ROUNDING = 1e-8  # relative to a row's largest value
+_BATCH_ELEMENTS = 2**25  # draws times entries
+
+
+def _floats(latents: Mapping) -> dict[str, np.ndarray]:
+    return {name: np.asarray(value, float) for name, value in latents.items()}
 
 
 class Quantities:
@@ -154,24 +159,26 @@ class Quantities:
             room -= size
         return sampled
 
-    def _kept(self, values: Mapping, array: Callable) -> dict[str, Any]:
+    def _kept(self, values: Mapping, array: Callable, indices: Mapping | None) -> dict[str, Any]:
         kept = {name: array(values[name]) for name in self._computed}
-        return {**kept, **{name: kept[name].ravel()[index] for name, index in self.sampled.items()}}
+        indices = {**self.sampled, **(indices or {})}
+        return {**kept, **{name: kept[name].ravel()[index] for name, index in indices.items()}}
 
-    def _compute(self, draw: tuple[Mapping, jax.Array]) -> dict[str, Any]:
+    def _compute(self, draw: tuple, indices: Mapping | None = None) -> dict[str, Any]:
         values = self._with_outputs(draw)
-        return self._kept(
-            {**values, **(self._derive(values) if self._derived else {})}, jnp.asarray
-        )
+        derived = self._derive(values) if self._derived else {}
+        return self._kept({**values, **derived}, jnp.asarray, indices)
 
-    def _compute_in_python(self, draws: tuple[Mapping, np.ndarray]) -> dict[str, np.ndarray]:
+    def _compute_in_python(
+        self, draws: tuple, indices: Mapping | None = None
+    ) -> dict[str, np.ndarray]:
         rows, (latents, keys) = [], draws
         for start in range(0, len(keys), 64):
             some = slice(start, start + 64)
             batch = self._program(({n: v[some] for n, v in latents.items()}, keys[some]))
             for values in zip(*batch.values(), strict=True):
                 draw = dict(zip(batch, values, strict=True))
-                rows.append(self._kept({**draw, **self._derive(draw)}, np.asarray))
+                rows.append(self._kept({**draw, **self._derive(draw)}, np.asarray, indices))
         return {name: np.array([row[name] for row in rows]) for name in self._computed}
 
     def __call__(
@@ -182,9 +189,40 @@ class Quantities:
         if self._computed:
             is_noisy = rng is not None and self.predictions is not None
             keys = random_keys(rng, count) if rng and is_noisy else np.tile(EXAMPLE_KEY, (count, 1))
-            draws = {name: np.asarray(value, float) for name, value in latents.items()}, keys
+            draws = _floats(latents), keys
             values.update((self._program if self._traceable else self._compute_in_python)(draws))
         return {name: values[name] for name in self.names}
+
+    def in_batches(
+        self, sides: Sequence[Mapping], rng: np.random.Generator
+    ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """All entries of the `sampled` sites: their names, and each side's (draw, entry) values."""
+        for name in (name for name in self.names if name in self.sampled):
+            shape, keys = (
+                self._shapes[name],
+                [random_keys(rng, len(next(iter(s.values())))) for s in sides],
+            )
+            size = min(max(_BATCH_ELEMENTS // max(map(len, keys)), 1), math.prod(shape))
+            entries, draws = (
+                self._entries(name, size),
+                list(zip(map(_floats, sides), keys, strict=True)),
+            )
+            for start in range(0, math.prod(shape), size):
+                index = np.arange(start, min(start + size, math.prod(shape)))
+                places = zip(*np.unravel_index(index, shape), strict=True)
+                names = np.array([f"{name}[{', '.join(map(str, place))}]" for place in places])
+                padded = np.resize(index, size).astype(np.int32)
+                yield names, [entries(each, padded)[:, : len(index)] for each in draws]
+
+    def _entries(self, name: str, size: int) -> Callable:
+        """From draws and flat indices to those entries of one computed site."""
+        if not self._traceable:
+            return lambda draws, index: self._compute_in_python(draws, {name: index})[name]
+
+        def entries(draw: tuple, index: jax.Array) -> jax.Array:
+            return self._compute(draw, {name: index})[name]
+
+        return self.density.light_rows(entries, self._example, np.zeros(size, np.int32))
 
     def at(self, z: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         """The rows at unconstrained points, as (draw, row)."""

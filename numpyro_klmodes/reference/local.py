@@ -21,6 +21,7 @@ from .partition import NOTABLE_SHARE, Masses, Partition, Shape
 from .posterior import Mode, Posterior, ReferenceMethod, Request, pool
 from .problems import Problem
 from .search import Modes, find_modes
+from .tails import FAR_TAIL, NOTABLE_VARIANCE, variance_along, variance_around
 
 NO_OPTIMUM = Problem("no_optimum", "linear response found no proper optimum")
 HEAVY_WEIGHTS = Problem("heavy_weights", "importance sampling failed (k̂ {khat:.2f})")
@@ -45,7 +46,7 @@ class Local(ReferenceMethod):
     def doubt(self, posterior: Posterior) -> str:
         return (
             f"The local estimates are unconfirmed: {posterior.reasons}. They share a guide's "
-            "blind spots, so only reference='nuts' can vouch for this one."
+            "blind spots, so leave reference= out to have MCMC settle this one."
         )
 
     def prepare(self, density: Density) -> None:
@@ -207,10 +208,30 @@ def confirm(
     return Confirmation(
         special.logsumexp(log_weights) - np.log(count),
         np.sqrt(max(weights @ weights - 1 / count, 1e-12)),
-        MOVED(gap=gap) if gap > AGREEMENT else None,
+        MOVED(gap=gap) if gap > AGREEMENT else _far_tail(job, response, partition, mode, solved),
         gaps.max() <= AGREEMENT,
         reweighting,
     )
+
+
+def _far_tail(
+    job: Job, response: Response, partition: Partition, mode: int, solved: np.ndarray
+) -> Problem | None:
+    """Importance sampling cannot see what its proposal never visits."""
+    density, gaussian = job.density, response.gaussian
+
+    def log_density(z: np.ndarray) -> np.ndarray:
+        return np.where(partition.assign(z).is_in(mode), density.log_density(z), -np.inf)
+
+    probed = solved if len(solved) else np.arange(min(density.dim, effort.MAX_SLID))
+    axes = gaussian.stretch(gaussian.pull(1.0 * (probed[:, None] == np.arange(density.dim))))
+    variances = variance_along(log_density, gaussian.loc, axes / gaussian.sd[probed, None])
+    if variances.max() > NOTABLE_VARIANCE:
+        return FAR_TAIL(site=density.model.site_at(int(probed[variances.argmax()])))
+    around = variance_around(
+        lambda white: log_density(gaussian.colour(white)), job.rng, density.dim
+    )
+    return FAR_TAIL(site="the posterior") if around > NOTABLE_VARIANCE else None
 
 
 def _constrained_gaps(density: Density, reweighting: Reweighting) -> np.ndarray:

@@ -19,6 +19,7 @@ from ..model.symmetry import Symmetry
 from ..model.walls import breaks_down
 from ..montecarlo import Design, Estimate, spread_effective_size
 from ..results.reference import Searched
+from ..transport.stages import Transport
 from .agreement import classes_of
 from .ambiguous import NO_UNITS, Ambiguous
 from .partition import NEGLIGIBLE_SHARE, NOTABLE_SHARE, Assignment, Masses, Partition, Shape
@@ -120,6 +121,7 @@ class Posterior:
     replaced: Problem | None = None  # why the user's own reference was not used
     solved: np.ndarray | None = None  # the coordinates whose spread is known, if not all
     gaussian: Gaussian | None = None  # if it is known to be this one
+    strands: Transport | None = None  # that nearly whitens a large model
     state: Any = None  # the method's own, and as immutable
 
     def __post_init__(self) -> None:

@@ -5,10 +5,14 @@ from .ensembles import ensemble
 from .gaussians import fitted_to_draws, full_rank, low_rank, mean_field, mixtures, one_per_mode
 from .hierarchies import hierarchical
 from .products import product
+from .strands import following_strands
 from .transports import transported, transported_mixtures
 
 _CORRELATED = {"optimization", "factorization"}
 _EVERYTHING = _CORRELATED | {"modes", "shape"}
+
+# Over thousands of latents, each of the others would take minutes to fail.
+LARGE_FAMILIES = (GuideFamily("strands", _CORRELATED | {"shape"}, following_strands),)
 
 FAMILIES: tuple[GuideFamily, ...] = (
     GuideFamily("mean field", {"optimization"}, mean_field),

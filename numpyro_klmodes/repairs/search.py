@@ -113,7 +113,7 @@ def _trained_further(job: Job, own: OwnGuide) -> FittedGuide:
 
 
 def _trials(audit: Audit, task: Task) -> Iterator[_Trial]:
-    for family in families.FAMILIES:
+    for family in families.LARGE_FAMILIES if task.judged.strands else families.FAMILIES:
         for candidate in family.build(task) if task.causes <= family.cures else ():
             pair, judgement = audit.judge(candidate.draw, task.judged)
             severity = max(measurement.severity.max() for measurement in judgement.values())

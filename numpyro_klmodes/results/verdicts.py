@@ -59,6 +59,8 @@ class Tolerances:
         Distance between the means in the worst unconstrained direction, in posterior sds there.
     joint_shape
         Total variation distance in a few directions at once, with mean and covariance taken out.
+    share_of_rows
+        Of the rows, that may fail or stay open. The joint checks still cover them.
     """
 
     sd_ratio: tuple[float, float] = (0.85, 1.25)
@@ -69,17 +71,18 @@ class Tolerances:
     outside_support: float = 0.001
     joint_shift: float = 1.0
     joint_shape: float = 0.3
+    share_of_rows: float = 0.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            is_range = field.name.endswith("ratio")
-            try:
-                valid = len(value) == 2 and 0 < value[0] < 1 < value[1] if is_range else value > 0
-            except TypeError:
-                valid = False
-            if not valid:
-                wanted = "a pair with 0 < low < 1 < high" if is_range else "a positive number"
+            if field.name.endswith("ratio"):
+                wanted = "a pair with 0 < low < 1 < high"
+            else:
+                wanted = (
+                    "from 0 to under 1" if field.name == "share_of_rows" else "a positive number"
+                )
+            if not _is_valid(field.name, value):
                 raise ValueError(f"tolerances.{field.name} must be {wanted}, not {value!r}.")
 
     @classmethod
@@ -90,3 +93,12 @@ class Tolerances:
         if given is None or (isinstance(given, Mapping) and set(given) <= set(names)):
             return cls(**(given or {}))
         raise ValueError(f"tolerances must be Tolerances or a dict over {names}, not {given!r}.")
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        if name.endswith("ratio"):
+            return len(value) == 2 and 0 < value[0] < 1 < value[1]
+        return 0 <= value < 1 if name == "share_of_rows" else value > 0
+    except TypeError:
+        return False

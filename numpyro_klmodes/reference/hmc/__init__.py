@@ -20,6 +20,7 @@ from ...transport.stages import Transport
 from ..partition import Masses, Shape
 from ..posterior import Mode, Posterior, ReferenceMethod, Request, pool
 from ..problems import DIVERGENCES, LOW_ESS, MAX_DIVERGENCE_RATE, Problem
+from ..tails import FAR_TAIL, NOTABLE_VARIANCE, variance_along
 from .frames import Framed, framed
 from .paths import Points, points_at
 from .warm_up import Tuned, warmed_up
@@ -133,8 +134,18 @@ def _posterior(job: Job, state: HmcState, z: np.ndarray, ess: float, budget: Bud
     frame = moments_of(z[:: max(len(z) // 500, 1)], correlated=False).correlated()
     masses = _evidence(job, state.tuned.transport, state.log_weights.ravel())
     mode = Mode(Shape(frame, masses.log_z[0]), frame, z)
-    options = {"budget": budget, "searched": state.found.searched, "state": state}
-    posterior = pool(job, Hmc(), [mode], masses, independent=False, ess=ess, **options)
+    posterior = pool(
+        job,
+        Hmc(),
+        [mode],
+        masses,
+        independent=False,
+        ess=ess,
+        budget=budget,
+        searched=state.found.searched,
+        strands=state.tuned.transport,
+        state=state,
+    )
     return posterior.with_problems(_problems(job, posterior, state))
 
 
@@ -157,3 +168,20 @@ def _problems(job: Job, posterior: Posterior, state: HmcState) -> Iterator[Probl
             break
     if state.divergences > max(MAX_DIVERGENCE_RATE * len(posterior.z), 2):
         yield DIVERGENCES(sampler="HMC", period=len(posterior.z) / state.divergences)
+    yield from _far_tails(job, posterior, state.tuned)
+
+
+def _far_tails(job: Job, posterior: Posterior, tuned: Tuned) -> Iterator[Problem]:
+    """Of the globals, with the locals following. Among thousands of those, some would stray."""
+    stages, shared = tuned.transport.stages, tuned.transport.outer.maps[-1].layout.shared
+    centre, axes = (
+        tuned.points.white[0].copy(),
+        1.0 * (shared[:, None] == np.arange(job.density.dim)),
+    )
+    if not len(shared):
+        return
+    white = stages.whiten(posterior.z[:: max(len(posterior.z) // 128, 1)])[:, shared]
+    centre[shared], axes = white.mean(axis=0), axes * white.std(axis=0)[:, None]
+    variances = variance_along(lambda w: points_at(job.density, stages, w).log_p, centre, axes)
+    if variances.max() > NOTABLE_VARIANCE:
+        yield FAR_TAIL(site=job.density.model.site_at(shared[variances.argmax()]))

@@ -66,7 +66,9 @@ def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Fram
     rivals = [fit.stage.image(noise[:1]).z for fit in others if fit.elbo > floor]
     ambiguous = blocks.redrawn(best.frame.loc, best.frame.sd, [], may_scan=False, most=_SUSPECTS)[1]
     if count := len(ambiguous.units):
-        rivals.append(ambiguous.carried(best.stage.image(noise).z, np.arange(2).repeat(count).reshape(2, -1)))
+        rivals.append(
+            ambiguous.carried(best.stage.image(noise).z, np.arange(2).repeat(count).reshape(2, -1))
+        )
     outer, units = Stages((best.stage,)), sum(map(len, blocks.layers))
     return Framed(
         Transport(_leftovers(job, outer), outer),

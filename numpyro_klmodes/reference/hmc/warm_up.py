@@ -86,7 +86,11 @@ def _rescaled(job: Job, tuned: Tuned, z: np.ndarray) -> Tuned:
     with np.errstate(all="ignore"):
         change = np.nan_to_num(np.log(white.std(axis=0) / slopes.std(axis=0)), posinf=0, neginf=0)
     scales = np.exp((change - change.clip(-_NOISE, _NOISE)).clip(-4, 4) / 2)
-    points = points_at(job.density, (transport := Transport(frame.scaled(scales), outer)).stages, tuned.points.white / scales)
+    points = points_at(
+        job.density,
+        (transport := Transport(frame.scaled(scales), outer)).stages,
+        tuned.points.white / scales,
+    )
     return replace(tuned, transport=transport, points=points)
 
 

@@ -66,7 +66,11 @@ class Layer:
         chosen = [i for i, own in peaks.items() if len(own) > (most is not None)][:most]
         heights = iter(self._heights([(self._units[i], g.loc) for i in chosen for g in peaks[i]]))
         shapes = {
-            i: [Shape(g, h + g.log_det, dof=_DOF) for g in peaks[i] if np.isfinite(h := next(heights))]
+            i: [
+                Shape(g, h + g.log_det, dof=_DOF)
+                for g in peaks[i]
+                if np.isfinite(h := next(heights))
+            ]
             for i in chosen
         }
         self.has_several_peaks = any(len(found) > 1 for found in shapes.values())

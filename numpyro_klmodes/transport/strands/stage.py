@@ -70,8 +70,9 @@ def _unrolled(links: Any, noise: Any) -> Any:
 
     links, noise = stretches(links), stretches(noise)
     start = jnp.broadcast_to(jnp.eye(size), links.shape[1:]), jnp.zeros_like(noise[0])
-    ends, (products, sums) = jax.lax.scan(within, start, (links, noise))
-    carried = jax.lax.scan(between, jnp.zeros(size), ends)[1]
+    scanned: tuple = jax.lax.scan(within, start, (links, noise))
+    ends, (products, sums) = scanned
+    carried: Any = jax.lax.scan(between, jnp.zeros(size), ends)[1]
     return (sums + _times(products, carried)).swapaxes(0, 1).reshape(-1, size)[:count]
 
 

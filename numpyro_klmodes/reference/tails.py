@@ -1,0 +1,45 @@
+"""Variance that lies far out, where neither an approximation nor chains that start from it go."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from .problems import Problem
+
+FAR_TAIL = Problem("far_tail", "a far tail of {site} may hold much of its variance")
+NOTABLE_VARIANCE = 0.15  # relative to the rest, which would move an sd by 7%
+
+_RADII = 4.0 * 1.7 ** np.arange(12)  # sds
+_FIRST, _WORTH_FOLLOWING = [1, 4], 1e-5  # radii that every axis is tried at; and their variance
+_RAYS, _MAX_STOPS = 2, 64
+
+LogDensity = Callable[[np.ndarray], np.ndarray]
+
+
+def variance_along(log_density: LogDensity, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """For each row of `axes`, one sd long, that beyond four sds, by quadrature on its line."""
+    level = log_density(centre[None])[0]
+
+    def beyond(axes: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        found = np.zeros(len(axes))
+        for radius in (*radii, *-radii) if len(axes) else ():
+            ratio = np.exp((log_density(centre + radius * axes) - level).clip(max=50))
+            found += ratio * abs(radius) ** 3 * np.log(1.7) / np.sqrt(2 * np.pi)
+        return found
+
+    variance = beyond(axes, _RADII[_FIRST])
+    is_alive = variance > _WORTH_FOLLOWING
+    variance[is_alive] = beyond(axes[is_alive], _RADII)
+    return variance
+
+
+def variance_around(log_density: LogDensity, rng: np.random.Generator, dim: int) -> float:
+    """That of a far wider part of a whitened density, whose mass no single axis would show."""
+    scales = np.geomspace(1, 300, int(min(12 * dim**0.5, _MAX_STOPS)))
+    rays = rng.standard_normal((_RAYS, dim))
+    rays *= dim**0.5 / np.linalg.norm(rays, axis=1, keepdims=True)
+    terms = np.array([log_density(scales[:, None] * ray) for ray in rays]) + dim * np.log(scales)
+    is_far = scales > max(2, 4 / dim**0.5)
+    far = special.logsumexp((terms + 2 * np.log(scales))[:, is_far])
+    return float(np.exp(min(far - special.logsumexp(terms[:, ~is_far]), 50))) if dim > 1 else 0.0
