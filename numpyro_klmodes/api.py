@@ -64,7 +64,8 @@ def audit(
         New inputs, as `Predictive` takes them. The rows are then the model's deterministic and
         sampled outputs there, and the verdict covers only those and any `var_names`.
     reference
-        "nuts"; "local", which uses no MCMC; the `Reference` of an earlier call; or your own run
+        "auto", which picks among "nuts", "hmc" for large models, and "local", which uses no MCMC;
+        one of those; the `Reference` of an earlier call; or your own run
         as an `MCMC`, `DataTree`, `InferenceData` or dict of draws, which is checked first.
     var_names
         The sites and derived quantities to report on. The verdict covers only these. By default,

@@ -14,6 +14,7 @@ from ..results.reference import Reference, Searched
 from ..results.report import Report, as_judged
 from ..results.verdicts import Finding, Verdict, with_error
 
+_BY_SITE = 100  # rows, from which they are also summed up by site
 type Block = str | Finding | pd.DataFrame
 _MAX_FINDINGS, _MAX_ROWS, _MAX_MODES, _MAX_MEANS = 3, 5, 3, 4
 
@@ -85,13 +86,7 @@ def _mode_rows(modes: pd.DataFrame, reference: Reference, limit: int) -> pd.Data
 
 def worst_rows(report: Report) -> pd.DataFrame:
     """The variance table with the rows furthest beyond their limits first."""
-    rows, limits = report.variance, report.tolerances
-    with np.errstate(divide="ignore"):
-        spread = np.log(report.judged["sd_ratio"])
-    shift = report.judged["mean_shift"].abs() / limits.mean_shift
-    severity = np.fmax.reduce([*(spread / np.log(limit) for limit in limits.sd_ratio), shift])
-    rank = rows["verdict"].map({"unreliable": 0, "inconclusive": 1, "trustworthy": 2})
-    return rows.iloc[np.lexsort([-severity, rank])]
+    return report.variance.iloc[report._worst_first()]
 
 
 @blocks.register
@@ -99,7 +94,9 @@ def _(report: Report) -> Iterator[Block]:
     relabelling = " up to relabelling" if report.up_to_relabelling else ""
     yield f"{report.guide_name}: {report.verdict}{relabelling}"
     if report.verdict is Verdict.TRUSTWORTHY:
-        yield f"All checks pass on {_counted(len(report.variance), 'row')}."
+        spared = np.sum(report.variance["verdict"] != Verdict.TRUSTWORTHY)
+        rows = _counted(len(report.variance) - spared, "row")
+        yield f"All checks pass on {rows}{f'; share_of_rows lets off {spared:,}' * bool(spared)}."
     # What was left out changes what the verdict means, so it is never hidden.
     is_shown = [
         i < _MAX_FINDINGS or f.code == "not_identified" for i, f in enumerate(report.findings)
@@ -117,6 +114,8 @@ def _(report: Report) -> Iterator[Block]:
     yield shown[columns].set_axis(starred).rename_axis(title)
     if shown["heavy_tailed"].any():
         yield "* Heavy tails: the ratio is of 95% widths, and the shift is of trimmed means."
+    if len(report.variance) > _BY_SITE:
+        yield report.sites[:_MAX_ROWS]
     if len(report.modes) > 1:
         yield _mode_rows(report.modes, report.reference, _MAX_MODES)
     yield from _unit_rows(report.units)

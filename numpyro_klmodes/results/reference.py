@@ -62,7 +62,7 @@ class Reference(Displayed):
     searched
         What the search for modes covered.
     method
-        "nuts" or "local".
+        "nuts", "hmc" or "local".
     """
 
     samples: dict[str, np.ndarray]

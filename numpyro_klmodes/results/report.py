@@ -147,6 +147,32 @@ class Report(Displayed):
         """Each row's `sd_ratio` and `mean_shift` as judged: by quantiles if it is heavy-tailed."""
         return as_judged(self.variance)[["sd_ratio", "mean_shift"]]
 
+    @property
+    def sites(self) -> pd.DataFrame:
+        """One row for each site: its `rows`, the shares that fail and stay open, and the worst."""
+        sizes = {name: value[0, 0].size for name, value in self._samples["guide"].items()}
+        verdicts, order = self.variance["verdict"], self._worst_first()
+        rows = self.judged.assign(
+            site=np.repeat(list(sizes), list(sizes.values())),
+            worst=self.variance.index,
+            share_failing=verdicts == Verdict.UNRELIABLE,
+            share_open=verdicts == Verdict.INCONCLUSIVE,
+        )
+        by_site = rows.iloc[order].groupby("site", sort=False)
+        worst = by_site.head(1).set_index("site")[["worst", "sd_ratio", "mean_shift"]]
+        shares = by_site[["share_failing", "share_open"]].mean()
+        return pd.concat([by_site.size().rename("rows"), shares, worst], axis=1)
+
+    def _worst_first(self) -> np.ndarray:
+        """The order of the rows, from the one furthest beyond its limits."""
+        limits = self.tolerances
+        with np.errstate(divide="ignore"):
+            spread = np.log(self.judged["sd_ratio"])
+        shift = self.judged["mean_shift"].abs() / limits.mean_shift
+        severity = np.fmax.reduce([*(spread / np.log(limit) for limit in limits.sd_ratio), shift])
+        rank = self.variance["verdict"].map({"unreliable": 0, "inconclusive": 1, "trustworthy": 2})
+        return np.lexsort([-severity, rank])
+
     @cached_property
     def draws(self) -> dict[str, Any]:
         """The "guide" and "reference" draws, each a `DataTree` with a `posterior` group."""

@@ -26,8 +26,10 @@ from .paths import Points, points_at
 from .warm_up import Tuned, warmed_up
 
 _GROWTH = 3  # of the sample, at most, between two looks at it
-_FIRST_LOOK, _LONG = 32, 200  # draws of each chain; after which those that differ are stuck
+_FIRST_LOOK, _LONG = 32, 400  # draws of each chain; after which those that differ are stuck
 _LEFT_OUT, _LEAST = 0.02, 0.15  # of a site's entries; which need only this share of the ESS
+_ROOMY = 5  # draws that are kept for each effective one
+_RARE = MAX_DIVERGENCE_RATE / 2  # and left alone
 _BRIDGE_DRAWS = 128
 _HOPELESS_SPREAD = 6.0  # sd of the log weights, from which no bridge can hold
 
@@ -40,6 +42,7 @@ class HmcState:
     tuned: Tuned
     log_weights: np.ndarray  # of the draws so far against the transport, as (chain, draw)
     ess: float = 0.0  # the least of any site, leaving out the worst entries of a large one
+    thinning: int = 1
     divergences: int = 0
     is_spent: bool = False
 
@@ -75,35 +78,46 @@ class Hmc(ReferenceMethod):
 
     def redraw(self, job: Job, posterior: Posterior) -> Posterior:
         old = posterior.state
-        state = HmcState(old.found, replace(old.tuned, gradients=0), old.log_weights[:, :0])
+        state = HmcState(old.found, replace(old.tuned, gradients=0), old.log_weights[:, :0], thinning=old.thinning)
         return _sample(job, state, None, posterior.budget)
 
 
 def _sample(job: Job, state: HmcState, earlier: np.ndarray | None, budget: Budget) -> Posterior:
-    """Until the ESS is reached or the budget is spent."""
+    """Until the ESS is reached or the budget is spent. Slow chains are thinned to save memory."""
     dim, most = job.density.dim, max(budget.draws // HMC_CHAINS, _FIRST_LOOK)
     z = np.empty((HMC_CHAINS, 0, dim)) if earlier is None else earlier.reshape(HMC_CHAINS, -1, dim)
-    wanted = max(2.0 * z.shape[1], 1.5 * budget.ess / HMC_CHAINS, _FIRST_LOOK)
+    wanted = max(1.5 * budget.ess / HMC_CHAINS, _FIRST_LOOK)
+    wanted = z.shape[1] * budget.ess / state.ess if z.size else wanted
     with job.progress("Running HMC", "draws", total=0) as bar:
         while True:
-            count = int(min(wanted, most))
-            bar.total = bar.n + HMC_CHAINS * (count - z.shape[1])
+            while z.size and wanted > min(most, _ROOMY * budget.ess / HMC_CHAINS) and _is_slow(state, z):
+                state = replace(state, log_weights=state.log_weights[:, ::-2][:, ::-1], thinning=2 * state.thinning)
+                z, wanted = z[:, ::-2][:, ::-1], wanted / 2
+            count = max(int(min(wanted, most)), z.shape[1])
+            bar.total = bar.n + HMC_CHAINS * state.thinning * (count - z.shape[1])
             state, z = _extended(job, state, z, count, bar)
-            sizes = spread_effective_size(z.reshape(-1, dim).T)
-            ess = min(_of_most(own) for own in job.density.model.split(sizes).values() if own.size)
-            room = min(most / count, budget.gradients / state.tuned.gradients)
-            is_stuck = count >= _LONG and sizes.min() < HMC_CHAINS
+            ess, least = _sizes(job.density, z.reshape(-1, dim))
+            state, room = replace(state, ess=ess), budget.gradients / state.tuned.gradients
+            room = room if _is_slow(state, z) else min(room, most / count)
+            is_stuck = count * state.thinning >= _LONG and least < HMC_CHAINS
             is_spent = is_stuck or room < 1.05 or 4 * room * ess < _needed(budget)
             if ess >= budget.ess or is_spent:
                 break
             wanted = count * min(1.15 * budget.ess / ess, _GROWTH, room)
-    state = replace(state, ess=ess, is_spent=is_spent)
-    return _posterior(job, state, z.reshape(-1, dim), float(sizes.min()), budget)
+    return _posterior(job, replace(state, is_spent=is_spent), z.reshape(-1, dim), least, budget)
 
 
-def _of_most(sizes: np.ndarray) -> float:
-    """The least of thousands of noisy estimates would only measure their noise."""
-    return float(np.quantile(sizes, _LEFT_OUT, method="lower"))
+def _is_slow(state: HmcState, z: np.ndarray) -> bool:
+    """Whether every other draw would tell nearly as much."""
+    return z.shape[1] >= _FIRST_LOOK and state.ess < HMC_CHAINS * z.shape[1] / _ROOMY
+
+
+def _sizes(density: Density, z: np.ndarray) -> tuple[float, float]:
+    """The least ESS without each site's worst entries, which mostly show noise; and with them."""
+    values = (value.reshape(len(z), -1).T for value in density.constrain(z).values() if value.size)
+    sizes = list(map(spread_effective_size, values))
+    most = min(np.quantile(own, _LEFT_OUT, method="lower") for own in sizes)
+    return float(most), float(min(map(np.min, sizes)))
 
 
 def _extended(
@@ -113,11 +127,13 @@ def _extended(
     z, log_weights = np.empty((HMC_CHAINS, count, job.density.dim)), np.empty((HMC_CHAINS, count))
     z[:, :done], log_weights[:, :done] = earlier, state.log_weights
     for index in range(done, count):
-        tuned, move = tuned.after_move(job)
-        tuned = replace(tuned, size=tuned.size * 0.85**move.divergences)
+        for _ in range(state.thinning):
+            tuned, move = tuned.after_move(job)
+            divergences += move.divergences
+            if move.divergences and divergences > _RARE * (index + 1) * state.thinning * HMC_CHAINS:
+                tuned = replace(tuned, size=tuned.size * 0.9)
+            bar.update(HMC_CHAINS)
         z[:, index], log_weights[:, index] = move.points.z, _log_weights(move.points)
-        divergences += move.divergences
-        bar.update(HMC_CHAINS)
     return replace(state, tuned=tuned, log_weights=log_weights, divergences=divergences), z
 
 
@@ -166,8 +182,9 @@ def _problems(job: Job, posterior: Posterior, state: HmcState) -> Iterator[Probl
         if ess < least:
             yield LOW_ESS(sampler="HMC", ess=ess, needed=least)
             break
-    if state.divergences > max(MAX_DIVERGENCE_RATE * len(posterior.z), 2):
-        yield DIVERGENCES(sampler="HMC", period=len(posterior.z) / state.divergences)
+    moves = len(posterior.z) * state.thinning
+    if state.divergences > max(MAX_DIVERGENCE_RATE * moves, 2):
+        yield DIVERGENCES(sampler="HMC", period=moves / state.divergences)
     yield from _far_tails(job, posterior, state.tuned)
 
 

@@ -16,8 +16,8 @@ _QUARTER_TURN = np.pi / 2  # after which a standard normal has forgotten where i
 _SETTLING, _WINDOW = 8, 10  # moves
 _NOISE = 0.3  # of a log ratio of sds
 _SLACK = 10.0  # nats
-_SLOW = 0.6  # correlation between consecutive draws, from which longer paths are tried
-_WORTH_LONGER = 1.8  # times the progress, for paths twice as long
+_ENOUGH = 0.45  # progress, under which longer paths are tried
+_WORTH_LONGER = 1.5  # times the progress, for paths twice as long
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,12 @@ class Tuned:
         return int(np.clip(round(self.length / self.size), 1, effort.MAX_HMC_STEPS))
 
     def after_move(self, job: Job, slack: float = 0.0) -> tuple[Tuned, Move]:
-        stages, spent = self.transport.stages, 2 * self.steps * HMC_CHAINS
-        move = moved(job.density, job.rng, stages, self.points, self.size, self.steps, slack)
+        # Longer paths vary, or they would bring most coordinates back to where they were.
+        steps = self.steps
+        if self.length > _QUARTER_TURN:
+            steps = max(round(steps * job.rng.uniform(0.3, 1.7)), 1)
+        stages, spent = self.transport.stages, 2 * steps * HMC_CHAINS
+        move = moved(job.density, job.rng, stages, self.points, self.size, steps, slack)
         return replace(self, points=move.points, gradients=self.gradients + spent), move
 
 
@@ -51,12 +55,12 @@ def warmed_up(job: Job, transport: Transport, rivals: np.ndarray) -> Tuned:
     tuned, progress = Tuned(transport, points, min(2.5 * density.dim**-0.25, 1.0)), 0.0
     with job.progress("Tuning HMC", "moves") as bar:
         tuned = _adapted(job, tuned, _SETTLING, bar)[0]
-        for _ in range(effort.HMC_WINDOWS):
+        for window in range(effort.HMC_WINDOWS):
             before, (tuned, z) = progress, _adapted(job, tuned, _WINDOW, bar)
-            progress = _progress(job, z)
-            if progress > 1 - _SLOW:
+            progress = _progress(job, z[:, : HMC_CHAINS // 2])
+            if progress > _ENOUGH or window + 1 == effort.HMC_WINDOWS:
                 break
-            tuned = _adapted(job, _rescaled(job, tuned, z), _SETTLING, bar)[0]
+            tuned = _rescaled(job, tuned, z)
             if progress > _WORTH_LONGER * before and tuned.steps < effort.MAX_HMC_STEPS:
                 tuned = replace(tuned, length=2 * tuned.length)
         return tuned
@@ -95,7 +99,7 @@ def _rescaled(job: Job, tuned: Tuned, z: np.ndarray) -> Tuned:
 
 
 def _progress(job: Job, z: np.ndarray) -> float:
-    """One less the correlation of consecutive draws, in the slowest site."""
+    """One less the correlation of consecutive draws, in the slower entries of the slowest site."""
     jumps = np.mean(np.diff(z, axis=0) ** 2, axis=(0, 1)) / 2
-    shares = jumps / z.var(axis=(0, 1)).clip(1e-300)
-    return min(float(own.mean()) for own in job.density.model.split(shares).values() if own.size)
+    shares = job.density.model.split(jumps / z.var(axis=(0, 1)).clip(1e-300)).values()
+    return min(float(np.quantile(own, 0.1)) for own in shares if own.size)

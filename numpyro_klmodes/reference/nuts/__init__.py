@@ -1,7 +1,5 @@
 """The NUTS reference: sample each mode in proportion to its mass, to a stated precision."""
 
-import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +12,6 @@ from ...effort import (
     NUM_CHAINS,
     RELIABLE_ESS,
     Budget,
-    gradients_per_ess,
 )
 from ...model.density import Density
 from ...model.job import Job
@@ -43,8 +40,6 @@ MISSING_MASS = Problem(
 _HARMLESS_GAP = 0.03  # nats of evidence
 _TARGET_MASS_SE, _RELIABLE_MASS_SE = 0.003, 0.02  # next to a limit of 0.05 on missed mass
 _GROWTH = 3  # of the sample, at most, between two looks at it
-_LONG_RUN = 600.0  # seconds
-_TIMINGS = 20  # of a gradient, since compilation in the background slows most of them
 _NO_ROOM = 1.02  # the budget over what is spent, at which another round would add nothing
 
 
@@ -104,7 +99,6 @@ class Nuts(ReferenceMethod):
 
 def searched(job: Job, request: Request) -> tuple[Modes, Budget]:
     budget = request.budget.on(job.density)
-    _warn_if_long(job.density, budget)
     return find_modes(job, request.hints), budget
 
 
@@ -122,20 +116,6 @@ def _resumed(job: Job, state: ChainState | BasinState, budget: Budget, wanted: f
     for mode in range(len(chains.tunings)) if not state.records else ():
         chains.sample(mode, 100)
     return sample(chains, budget, wanted)
-
-
-def _warn_if_long(density: Density, budget: Budget) -> None:
-    gradients, fastest = budget.ess * gradients_per_ess(density.dim), np.inf
-    for _ in range(_TIMINGS):
-        start = time.perf_counter()
-        density.at(density.model.example)
-        if gradients * (fastest := min(fastest, time.perf_counter() - start)) <= _LONG_RUN:
-            return
-    warnings.warn(
-        f"The NUTS reference will take roughly {gradients * fastest / 60:,.0f} minutes or more, at "
-        f"{1000 * fastest:.0f} ms a gradient. reference='local' needs no MCMC.",
-        stacklevel=2,
-    )
 
 
 def tune_and_sample(chains: Chains, budget: Budget) -> Posterior:

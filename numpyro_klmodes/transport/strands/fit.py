@@ -38,10 +38,11 @@ class Fitted(NamedTuple):
 
 
 def fit_strands(job: Job, layout: Layout, seed: Gaussian, known: list[Fitted]) -> Fitted | None:
-    """None if it comes to a `known` optimum."""
+    """None if it comes to a `known` optimum. Beside one, it gets less effort."""
     fit, best, idle = _Fit(job, layout, seed), -np.inf, 0
+    rounds = effort.RIVAL_ROUNDS if known else effort.STRAND_ROUNDS
     with job.progress("Fitting coordinates", "rounds") as bar, np.errstate(all="ignore"):
-        for _ in range(effort.STRAND_ROUNDS(job.density, 1 + len(layout.shared))):
+        for _ in range(rounds(job.density, 1 + len(layout.shared))):
             fit.round()
             bar.update()
             if any(other.is_near(fit.stage.arrays.loc) for other in known):
@@ -139,12 +140,14 @@ class _Fit:
         signs, rough = self._rng.choice([-1.0, 1.0], z.shape), self._pairs()
 
         def measured(z: np.ndarray, slopes: np.ndarray) -> list[Band]:
-            return [bands.measured(z, slopes, signs, band) for bands, band in rough]
+            return [bands.measured(z, slopes, signs[: len(z)], band) for bands, band in rough]
 
         raw, sds = measured(z, slopes), np.linalg.norm(self.stage.arrays.root, axis=1)
         pairs = zip(rough, raw, strict=True)
         self._curvatures = [bands.positive(new, old) for (bands, old), new in pairs]
-        cross, strengths = self._pulls(z[: self._some], slopes[: self._some], sds)
+        if self._some < len(z):
+            raw = measured(z := z[: self._some], slopes := slopes[: self._some])
+        cross, strengths = self._pulls(z, slopes, sds)
         means = self._solved(cross) + self._axes
         drivers = np.argsort(-strengths)[: len(self.stage.arrays.drivers)]
         changes: list[list[tuple[Band, float]]] = [[] for _ in raw]
