@@ -175,3 +175,16 @@ def outer_products(jaxpr: Any) -> set[tuple[int, int]]:
 def is_periodic(jaxpr: Any) -> bool:
     """Whether it has a periodic function at all."""
     return any(e.primitive.name in ("rem", "sin", "cos") for e, _ in all_equations(jaxpr))
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not is_ref(jax.typeof(value)) and len(value.sharding.device_set) > 1
+
+
+def mesh_of(jaxpr: Any) -> Any:
+    """The one over which the user has spread the data or the work, if any."""
+    shardings = [const.sharding for const in jaxpr.consts if is_sharded(const)]
+    constraints = (e for e, _ in all_equations(jaxpr) if e.primitive.name == "sharding_constraint")
+    shardings += (equation.params["sharding"] for equation in constraints)
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)), None)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from .jaxprs import is_needed, is_ref, live_variables
+from .jaxprs import is_needed, is_ref, is_sharded, live_variables
 from .lapack import FACTORISATIONS, bind_in_turn
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
@@ -138,7 +138,7 @@ class WideFunction:
         self._passed = [
             index
             for index, var in enumerate(inner.constvars)
-            if var in live and not is_ref(var.aval) and np.size(consts[index]) >= _LARGE
+            if var in live and not is_ref(var.aval) and (np.size(consts[index]) >= _LARGE or is_sharded(consts[index]))
         ]
         self.large_consts = [consts[i] for i in self._passed]
         self.const_types = _DOUBLE.types([inner.constvars[i].aval for i in self._passed])
@@ -146,8 +146,9 @@ class WideFunction:
         self.arguments = jax.tree.unflatten(structure, _DOUBLE.types(self.jaxpr.in_avals))
 
     @staticmethod
-    def widen(const: Any) -> np.ndarray:
-        return np.array(const, _DOUBLE.dtype(const.dtype))
+    def widen(const: Any) -> Any:
+        dtype = _DOUBLE.dtype(const.dtype)
+        return const.astype(dtype) if is_sharded(const) else np.array(const, dtype)
 
     def __call__(self, large_consts: Sequence, *args: Any) -> Any:
         given = dict(zip(self._passed, large_consts, strict=True))

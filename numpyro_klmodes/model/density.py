@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..compat.jaxprs import mesh_of
 from ..compat.keys import EXAMPLE_KEY, as_key, random_keys
 from ..compat.precision import WideFunction
 from .flat import FlatModel
@@ -32,7 +33,7 @@ class Density:
     def __init__(self, model: FlatModel) -> None:
         self.model, self.dim = model, model.dim
         self.work: float = model.cost.work
-        self.compiler = Compiler(model.cost, model.resists_batching)
+        self.compiler = Compiler(model.cost, model.resists_batching, mesh_of(model.jaxpr))
         self._kept: dict[Hashable, tuple] = {}
 
     def __reduce__(self) -> tuple:

@@ -1,6 +1,7 @@
 """Compiled JAX functions that take and return NumPy arrays, floats in float64."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..compat.jaxprs import Cost, cost_of
+from ..compat.jaxprs import Cost, cost_of, is_sharded
 from ..compat.precision import WideFunction
 from ..effort import COSTLY
 
@@ -25,13 +26,16 @@ _WORTH_A_THREAD = 300_000  # work in one batch
 class Compiler:
     """Compiles the functions of one model, which share a cost and one float64 copy of its data."""
 
-    def __init__(self, cost: Cost, resists_batching: bool) -> None:
-        self.cost, self.resists_batching = cost, resists_batching
+    def __init__(self, cost: Cost, resists_batching: bool, mesh: Mesh | None = None) -> None:
+        """On the user's `mesh`, the data stay as they are sharded, and batches are not."""
+        self.cost, self.resists_batching, self.mesh = cost, resists_batching, mesh
         self.devices = jax.local_devices()
         if cost.work < COSTLY:  # launching work on devices would cost the most
             with suppress(RuntimeError):  # the user may have turned the CPU backend off
                 self.devices = jax.local_devices(backend="cpu")
-            self.devices = self.devices[:1]
+        self.devices = self.devices[: 1 if mesh or cost.work < COSTLY else None]
+        # Two programs that wait for each other's shards would deadlock.
+        self.turn = threading.Lock() if mesh else None
         self._placed: dict[tuple, tuple[Any, jax.Array]] = {}
 
     def place(self, const: Any, sharding: Any) -> jax.Array:
@@ -51,15 +55,17 @@ class Program:
     def __init__(
         self, function: WideFunction, compiler: Compiler, devices: list, effort: int = 1
     ) -> None:
-        mesh = Mesh(np.array(devices), ("rows",))
+        mesh = compiler.mesh or Mesh(np.array(devices), ("rows",))
         whole = NamedSharding(mesh, PartitionSpec())
-        shardings = [whole] * (1 + len(function.arguments))
+        held = [const.sharding if is_sharded(const) else whole for const in function.large_consts]
+        shardings: list = [held, *[whole] * len(function.arguments)]
         shardings[1] = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else whole
         with jax.enable_x64():
             jitted = jax.jit(function, in_shardings=tuple(shardings))
             lowered = jitted.lower(function.const_types, *function.arguments)
         self.output_types = lowered.out_info
-        self._consts = [compiler.place(const, whole) for const in function.large_consts]
+        self._consts = list(map(compiler.place, function.large_consts, held, strict=True))
+        self._turn = compiler.turn
         thread = ThreadPoolExecutor(1)
         options = {"xla_backend_optimization_level": effort}
         self._compiled = thread.submit(self._compile, lowered, options)
@@ -71,7 +77,10 @@ class Program:
 
     def on_device(self, *args: Any) -> Any:
         with jax.enable_x64():
-            return self._compiled.result()(self._consts, *args)
+            if self._turn is None:
+                return self._compiled.result()(self._consts, *args)
+            with self._turn:
+                return jax.block_until_ready(self._compiled.result()(self._consts, *args))
 
     def __call__(self, *args: Any) -> Any:
         return jax.tree.map(np.asarray, self.on_device(*args))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from ..arguments import check_count
 from ..results.report import CAUSES, Report
-from ._inputs import reports_of
+from ._inputs import reference_label, reports_of
 from ._style import GREY, POSTERIOR, Look, ink, label_at, legend_above, name_rows, panel, say, slots
 
 _EMPTY_MODE = 0.005  # of the tallest bar: any lower and a bar cannot be seen
@@ -26,7 +26,7 @@ def mode_masses(
     check_count("max_modes", max_modes)
     reports = reports_of(result)
     modes = reports[0].modes if reports else result.modes
-    series = [("posterior", POSTERIOR, modes, "posterior_mass")]
+    series = [(reference_label(result), POSTERIOR, modes, "posterior_mass")]
     series += [(r.guide_name, Look.of(i), r.modes, "guide_mass") for i, r in enumerate(reports)]
     masses = np.array([table[column] for *_, table, column in series], float)
     ranked = np.argsort(-np.fmax.reduce(masses), kind="stable")

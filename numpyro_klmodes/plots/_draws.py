@@ -89,7 +89,7 @@ def pair(
 
 def key(rows: Rows) -> list[tuple[str, Any]]:
     """Legend entries for the posterior and each guide."""
-    entries: list[tuple[str, Any]] = [("posterior", Patch(color=GREY, alpha=0.6, lw=0))]
+    entries: list[tuple[str, Any]] = [(rows.reference_label, Patch(color=GREY, alpha=0.6, lw=0))]
     for index, report in enumerate(rows.reports):
         look = Look.of(index)
         entries.append((report.guide_name, Line2D([], [], marker=look.marker, ms=4, **look.line)))

@@ -34,11 +34,19 @@ def reports_of(result: Any, *, needs_guide: bool = False) -> list[Report]:
     return [report]
 
 
+def reference_label(result: Any) -> str:
+    """Unconfirmed estimates are never called the posterior."""
+    reports = reports_of(result)
+    reference = reports[0].reference if reports else result
+    return "local estimate" if reference._posterior.is_unconfirmed else "posterior"
+
+
 class Rows:
     """The scalars of a result. They go by position, because the user's coords may repeat."""
 
     def __init__(self, result: Any, *, needs_guide: bool = False) -> None:
         self.reports = reports_of(result, needs_guide=needs_guide)
+        self.reference_label = reference_label(result)
         self.guides: list[Sites] = [report._samples["guide"] for report in self.reports]
         self.posterior: Sites = (
             self.reports[0]._samples["reference"] if self.reports else result.samples
