@@ -178,7 +178,11 @@ def is_periodic(jaxpr: Any) -> bool:
 
 
 def is_sharded(value: Any) -> bool:
-    return isinstance(value, jax.Array) and not is_ref(jax.typeof(value)) and len(value.sharding.device_set) > 1
+    return (
+        isinstance(value, jax.Array)
+        and not is_ref(jax.typeof(value))
+        and len(value.sharding.device_set) > 1
+    )
 
 
 def mesh_of(jaxpr: Any) -> Any:

@@ -138,7 +138,9 @@ class WideFunction:
         self._passed = [
             index
             for index, var in enumerate(inner.constvars)
-            if var in live and not is_ref(var.aval) and (np.size(consts[index]) >= _LARGE or is_sharded(consts[index]))
+            if var in live
+            and not is_ref(var.aval)
+            and (np.size(consts[index]) >= _LARGE or is_sharded(consts[index]))
         ]
         self.large_consts = [consts[i] for i in self._passed]
         self.const_types = _DOUBLE.types([inner.constvars[i].aval for i in self._passed])

@@ -57,14 +57,15 @@ class Program:
     ) -> None:
         mesh = compiler.mesh or Mesh(np.array(devices), ("rows",))
         whole = NamedSharding(mesh, PartitionSpec())
-        held = [const.sharding if is_sharded(const) else whole for const in function.large_consts]
+        consts: list = function.large_consts
+        held = [const.sharding if is_sharded(const) else whole for const in consts]
         shardings: list = [held, *[whole] * len(function.arguments)]
         shardings[1] = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else whole
         with jax.enable_x64():
             jitted = jax.jit(function, in_shardings=tuple(shardings))
             lowered = jitted.lower(function.const_types, *function.arguments)
         self.output_types = lowered.out_info
-        self._consts = list(map(compiler.place, function.large_consts, held, strict=True))
+        self._consts = list(map(compiler.place, consts, held, strict=True))
         self._turn = compiler.turn
         thread = ThreadPoolExecutor(1)
         options = {"xla_backend_optimization_level": effort}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -87,14 +88,45 @@ assert_moments(short.samples["beta"], regression_posterior(x, y)[0], exact, ess=
 """
 
 
-def test_work_spreads_over_several_devices():
+ON_A_MESH = """
+from tests.helpers import *
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["rows"]), jax.P("rows"))
+x, y = regression_data()
+def model(x, y):
+    regression(jax.lax.with_sharding_constraint(x, rows), y)
+guide = fixed_guide(beta=dist.MultivariateNormal(*regression_posterior(x, y)))
+report = audit(model, guide, {}, model_args=jax.device_put((x, y), rows))
+assert report.verdict == "trustworthy"
+placed = report.reference._posterior.density.compiler._placed.values()
+assert {array.sharding for _, array in placed} == {rows}
+"""
+
+
+@pytest.mark.parametrize("program", [SHARDED, ON_A_MESH], ids=["work", "data"])
+def test_several_devices(program):
     # This replaces the suite's XLA flags, so a costly model is also compiled as a user's would be.
     forced = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        [sys.executable, "-c", SHARDED],
+        [sys.executable, "-c", program],
         env=os.environ | forced,
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(("dim", "is_joint"), [(1, False), (8, False), (8, True)])
+def test_a_wide_contamination_is_never_confirmed(dim, is_joint):
+    """3% of the mass is 30 times as wide, in one coordinate or in all, so that an sd is 5.3."""
+    wide = np.where((np.arange(dim) == 0) | is_joint, 30.0, 1.0)
+
+    def log_density(x):
+        narrow, broad = (dist.Normal(0, sd).log_prob(x).sum() for sd in (1.0, wide))
+        return jnp.logaddexp(np.log(0.97) + narrow, np.log(0.03) + broad)
+
+    guide = fixed_guide(x=dist.Normal(np.zeros(dim), 1.01).to_event(1))
+    report = audit(density_model(log_density, (dim,)), guide, {}, reference="local")
+    assert report.verdict != "trustworthy"
+    assert not abs(report.variance["posterior_sd"].iloc[0] / 5.29 - 1) > 0.25
+    assert report.variance["local_sd"].notna().all()

@@ -78,7 +78,12 @@ class Hmc(ReferenceMethod):
 
     def redraw(self, job: Job, posterior: Posterior) -> Posterior:
         old = posterior.state
-        state = HmcState(old.found, replace(old.tuned, gradients=0), old.log_weights[:, :0], thinning=old.thinning)
+        state = HmcState(
+            old.found,
+            replace(old.tuned, gradients=0),
+            old.log_weights[:, :0],
+            thinning=old.thinning,
+        )
         return _sample(job, state, None, posterior.budget)
 
 
@@ -90,8 +95,16 @@ def _sample(job: Job, state: HmcState, earlier: np.ndarray | None, budget: Budge
     wanted = z.shape[1] * budget.ess / state.ess if z.size else wanted
     with job.progress("Running HMC", "draws", total=0) as bar:
         while True:
-            while z.size and wanted > min(most, _ROOMY * budget.ess / HMC_CHAINS) and _is_slow(state, z):
-                state = replace(state, log_weights=state.log_weights[:, ::-2][:, ::-1], thinning=2 * state.thinning)
+            while (
+                z.size
+                and wanted > min(most, _ROOMY * budget.ess / HMC_CHAINS)
+                and _is_slow(state, z)
+            ):
+                state = replace(
+                    state,
+                    log_weights=state.log_weights[:, ::-2][:, ::-1],
+                    thinning=2 * state.thinning,
+                )
                 z, wanted = z[:, ::-2][:, ::-1], wanted / 2
             count = max(int(min(wanted, most)), z.shape[1])
             bar.total = bar.n + HMC_CHAINS * state.thinning * (count - z.shape[1])
