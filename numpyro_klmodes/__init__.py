@@ -14,7 +14,7 @@ from .results.report import KL, Report
 from .results.verdicts import Finding, Tolerances, Verdict
 from .tables import mode_table, variance_table
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "KL",
     "AutoGaussianMixture",

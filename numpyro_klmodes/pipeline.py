@@ -112,7 +112,9 @@ class Audit:
     ) -> tuple[Pairing, Judgement]:
         """Run the checks once, on `draw(rng, count)`."""
         draws = draw(self.job.rng, posterior.budget.guide_draws(len(posterior.z)))
-        pair = Pairing(draws, posterior, self._quantities, self._tolerances, self.job.rng)
+        pair = Pairing(
+            draws, posterior, self._quantities, self._tolerances, self.job.rng, self.job.progress
+        )
         return pair, checks.judge(pair)
 
     def _reference(self, pair: Pairing) -> Reference:

@@ -1,9 +1,10 @@
 """Guide against posterior, one scalar at a time, with Monte Carlo errors."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -225,12 +226,20 @@ def _blocks(value: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def compare_blocks(
-    ours: np.ndarray, theirs: np.ndarray, guide: Design, reference: Design, least_sd: float = 0.0
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    guide: Design,
+    reference: Design,
+    least_sd: float = 0.0,
+    on_rows: Callable[[int], Any] = lambda count: None,
 ) -> pd.DataFrame:
     """`compare_rows` for two (draw, ...) arrays, a block on each core."""
-    compare = partial(compare_rows, guide=guide, reference=reference, least_sd=least_sd)
+    compare, tables = partial(compare_rows, guide=guide, reference=reference, least_sd=least_sd), []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return pd.concat(pool.map(compare, _blocks(ours), _blocks(theirs)))
+        for table in pool.map(compare, _blocks(ours), _blocks(theirs), buffersize=8):
+            tables.append(table)
+            on_rows(len(table))
+    return pd.concat(tables)
 
 
 def compare_sites(
@@ -240,6 +249,7 @@ def compare_sites(
     reference: Design,
     labels: Labels,
     outcomes: Collection[str] = (),
+    on_rows: Callable[[int], Any] = lambda count: None,
 ) -> pd.DataFrame:
     """`compare_rows` for every scalar of (draw, ...) arrays.
 
@@ -247,7 +257,12 @@ def compare_sites(
     """
     tables = [
         compare_blocks(
-            value, reference_sites[name], guide, reference, _RARE_OUTCOME_SD * (name in outcomes)
+            value,
+            reference_sites[name],
+            guide,
+            reference,
+            _RARE_OUTCOME_SD * (name in outcomes),
+            on_rows,
         )
         for name, value in guide_sites.items()
     ]

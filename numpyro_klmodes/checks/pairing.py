@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
 from ..gaussian.contrasts import mean_field_theory
 from ..guides.sampler import GuideDraws
@@ -46,7 +47,9 @@ class Pairing:
         quantities: Quantities,
         tolerances: Tolerances,
         rng: np.random.Generator,
+        progress: Callable[..., tqdm] = lambda *about: tqdm(disable=True),
     ) -> None:
+        self.progress = progress
         self.blurring = posterior.blurring(quantities)
         quantities, self.excused = focus(quantities, self.blurring, posterior.z)
         self.posterior, self.quantities, self.tolerances = posterior, quantities, tolerances
@@ -67,7 +70,8 @@ class Pairing:
         ours, theirs = self.values.values()
         outcomes = quantities.predictions.discrete if quantities.predictions else ()
         designs = guide.design, posterior.design
-        rows = compare_sites(ours, theirs, *designs, quantities.labels, outcomes)
+        with progress("Comparing", "rows", sum(value[0].size for value in ours.values())) as bar:
+            rows = compare_sites(ours, theirs, *designs, quantities.labels, outcomes, bar.update)
         unknown = posterior.method.unknown_rows(posterior, quantities)
         if quantities.predictions:  # elsewhere, NaN on both sides is a constant like any other
             unknown = unknown | rows["posterior_mean"].isna().to_numpy()

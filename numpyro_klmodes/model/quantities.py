@@ -193,6 +193,10 @@ class Quantities:
             values.update((self._program if self._traceable else self._compute_in_python)(draws))
         return {name: values[name] for name in self.names}
 
+    @property
+    def entries_of_sampled(self) -> int:
+        return sum(math.prod(self._shapes[name]) for name in self.names if name in self.sampled)
+
     def in_batches(
         self, sides: Sequence[Mapping], rng: np.random.Generator
     ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:

@@ -1,5 +1,7 @@
 """The default: whichever method is likely to settle the model soonest, and then a surer one."""
 
+import numpy as np
+
 from .. import effort
 from ..model.density import Density
 from ..model.job import Job
@@ -26,9 +28,13 @@ class Auto(ReferenceMethod):
             posterior = found and method.sampled(job, found, request.budget)
         else:
             posterior = method.estimate(job, request)
-        if posterior and (posterior.fatal or not (has_nuts and posterior.problems)):
+        if posterior and (posterior.fatal or not (has_nuts and _is_in_doubt(job, posterior))):
             return posterior
         return Nuts().estimate(job, request)
+
+
+def _is_in_doubt(job: Job, posterior: Posterior) -> bool:
+    return bool(posterior.problems or np.any(posterior.method.unknown_rows(posterior, job.asked)))
 
 
 def _first_choice(density: Density) -> ReferenceMethod:

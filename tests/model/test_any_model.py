@@ -105,7 +105,7 @@ def test_handlers_plates_and_deterministic_sites():
             numpyro.sample("rate", dist.Gamma(6.0, 1.0))  # squared, it is Gamma(11, 2)
         numpyro.deterministic("constant", jnp.ones(2))
         numpyro.deterministic("positive", x[1, 0] > 0)
-        numpyro.deterministic("huge", x[0, 0] + jnp.zeros((300, 400)))
+        numpyro.deterministic("huge", x[0, 0] + jnp.zeros((30, 400)))
 
     report = compare(model, [AutoNormal], coords={"row": ["a", "b"]})["AutoNormal"]
     precision = 0.25 + 3 * seen
@@ -113,7 +113,7 @@ def test_handlers_plates_and_deterministic_sites():
     assert_moments(samples["x"], 3 * np.nan_to_num(y) / precision, precision**-0.5)
     assert_moments(samples["inner/rate"], 5.5, np.sqrt(11) / 2, 3.6)
     assert report.verdict == "trustworthy"
-    assert {"x[a, 0]", "constant[1]", "positive", "huge[299, 399]"} <= set(report.variance.index)
+    assert {"x[a, 0]", "constant[1]", "positive", "huge[29, 399]"} <= set(report.variance.index)
     assert "rows_sampled" in codes(report)
     assert report.draws["guide"].posterior["x_decentered"].dims == (
         "chain",

@@ -73,7 +73,7 @@ def moved(
     steps: int,
     slack: Any = 0.0,
 ) -> Move:
-    """One Metropolis step. Warm-up forgives a `slack` in energy, so that no chain is left behind."""
+    """One Metropolis step. Warm-up forgives a `slack` in energy, so that no chain sticks."""
     count, momentum = len(old.white), rng.standard_normal(old.white.shape)
     rows = old.white, momentum, size * rng.lognormal(0, _JITTER, count).clip(max=1.2)
     white, kinetic = paths_for(density, stages)(rows, stages.as_argument(), np.int32(steps))

@@ -43,7 +43,7 @@ class Tuned:
 
 
 def warmed_up(job: Job, transport: Transport, rivals: np.ndarray) -> Tuned:
-    """From draws of the transport. Up to half start at `rivals`, and stay apart if those are modes."""
+    """From the transport. Up to half start at `rivals`, and stay apart if those are modes."""
     density, white = job.density, job.rng.standard_normal((HMC_CHAINS, job.density.dim))
     rivals = rivals[: HMC_CHAINS // 2]
     white[HMC_CHAINS - len(rivals) :] = transport.stages.whiten(rivals) if len(rivals) else 0
