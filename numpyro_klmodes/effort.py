@@ -129,8 +129,6 @@ STRAND_STARTS = Allowance(5e5, 1, 3)  # blind ones
 STRAND_ROUNDS = Allowance(2e9, 12, 30)  # of Newton's method, for each global
 RIVAL_ROUNDS = Allowance(5e7, 2, 20)  # from a further start
 STRAND_CLIMB = Allowance(1e7, 8, 40)  # evaluations in one of those, to move the mean
-MAX_LOCAL_MARGINS = 4096  # coordinates of a repaired guide that get a curve for their skew
-MARGIN_DRAWS = Allowance(_FREE, 256, 8192, 2**27)  # of that guide, for the sds before the curves
 CROSS_DRAWS = Allowance(3e8, 2, 8)  # at which each global's pull on the rest is measured
 
 # NUTS

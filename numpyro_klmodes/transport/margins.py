@@ -66,24 +66,11 @@ class Margins(NamedTuple):
             white = white + (goal - value) / slope
         return with_columns(z, self.places, white)
 
-    def with_means(self, means: np.ndarray) -> Self:
-        nodes, weights = special.roots_hermitenorm(40)
-        own = weights @ self._curves(nodes[:, None] + 0 * self.offsets)[0] / weights.sum()
-        return self._replace(offsets=self.offsets + means - own)
-
     def as_argument(self) -> Self:
         return self
 
     @classmethod
-    def fitted(
-        cls,
-        z: np.ndarray,
-        among: np.ndarray,
-        *,
-        standard: bool = False,
-        least_kl: float = _LEAST_KL,
-        most: int = MAX_MARGINS,
-    ) -> Self | None:
+    def fitted(cls, z: np.ndarray, among: np.ndarray, *, standard: bool = False) -> Self | None:
         """For the columns `among` that are clearly not normal, or not `standard` normal."""
         if not len(among):
             return None
@@ -95,8 +82,8 @@ class Margins(NamedTuple):
         centred = quantiles - (quantiles @ mass)[:, None]
         unit = (centred @ (mass * white) / (mass @ white**2)).clip(1e-300)[:, None]
         gaps = ((quantiles if standard else centred / unit) - white) ** 2 @ mass / 2
-        gaps *= gaps > np.maximum(least_kl, _LEAST_EVIDENCE / ess)
-        chosen = np.sort(np.argsort(-gaps)[: min(np.count_nonzero(gaps), most)])
+        gaps *= gaps > np.maximum(_LEAST_KL, _LEAST_EVIDENCE / ess)
+        chosen = np.sort(np.argsort(-gaps)[: min(np.count_nonzero(gaps), MAX_MARGINS)])
         if not len(chosen):
             return None
         columns, quantiles, ess, (values, shares, _) = (

@@ -6,10 +6,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.infer.autoguide import AutoNormal
+from scipy import stats
 
 from numpyro_klmodes import effort
 from numpyro_klmodes.gaussian import independent
 from numpyro_klmodes.montecarlo import Design
+from numpyro_klmodes.transport.skews import Skews
 from numpyro_klmodes.transport.stages import PulledBack, Stages
 from numpyro_klmodes.transport.strands.fit import fit_strands
 from numpyro_klmodes.transport.strands.layout import layout_of
@@ -99,3 +101,14 @@ def test_the_screen_for_slow_rows_sees_a_faint_long_memory():
     rows = rng.normal(size=(200, 8, 250)) + 0.5 * rng.normal(size=(200, 8, 1))
     error, _ = Design(has_many_rows=True).error_of_mean(rows.reshape(200, -1))
     assert np.median(error) == pytest.approx(0.5 / np.sqrt(8), rel=0.3)
+
+
+def test_skews_have_the_moments_that_they_are_given():
+    skews = Skews.with_moments(np.array([1.0, -2]), np.array([0.5, 3]), np.array([0.4, -0.8]))
+    white = np.tile(stats.norm.ppf((np.arange(100_000) + 0.5) / 100_000), (2, 1)).T
+    z, log_jacobian, _ = skews.image(white)
+    moments = z.mean(axis=0), z.std(axis=0), stats.skew(z)
+    np.testing.assert_allclose(moments, [[1, -2], [0.5, 3], [0.4, -0.8]], atol=0.005)
+    np.testing.assert_allclose(skews.whiten(z), white, atol=1e-9)
+    slopes = (skews.image(white + 1e-6).z - z) / 1e-6
+    np.testing.assert_allclose(np.log(slopes).sum(axis=1), log_jacobian, atol=1e-5)
