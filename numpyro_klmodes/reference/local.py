@@ -225,7 +225,10 @@ def _far_tail(
 
     probed = solved if len(solved) else np.arange(min(density.dim, effort.MAX_SLID))
     axes = gaussian.stretch(gaussian.pull(1.0 * (probed[:, None] == np.arange(density.dim))))
-    variances = variance_along(log_density, gaussian.loc, axes / gaussian.sd[probed, None])
+    axes /= (sds := gaussian.sd[probed, None])
+    draw = response.coordinates.colour(job.rng.standard_normal((1, density.dim)))[0]
+    centres = draw - axes * (draw - gaussian.loc)[probed, None] / sds
+    variances = variance_along(log_density, centres, axes)
     if variances.max() > NOTABLE_VARIANCE:
         return FAR_TAIL(site=density.model.site_at(int(probed[variances.argmax()])))
     around = variance_around(

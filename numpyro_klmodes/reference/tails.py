@@ -10,27 +10,31 @@ from .problems import Problem
 FAR_TAIL = Problem("far_tail", "a far tail of {site} may hold much of its variance")
 NOTABLE_VARIANCE = 0.15  # relative to the rest, which would move an sd by 7%
 
-_RADII = 4.0 * 1.7 ** np.arange(12)  # sds
+_STEP = 1.7
+_RADII = 4.0 * _STEP ** np.arange(12)  # sds
 _FIRST, _WORTH_FOLLOWING = [1, 4], 1e-5  # radii that every axis is tried at; and their variance
 _RAYS, _MAX_STOPS = 2, 64
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
 
-def variance_along(log_density: LogDensity, centre: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """For each row of `axes`, one sd long, that beyond four sds, by quadrature on its line."""
-    level = log_density(centre[None])[0]
+def variance_along(log_density: LogDensity, centres: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """For each row of `axes`, one sd long, that beyond four sds, by quadrature on its line.
 
-    def beyond(axes: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(axes))
-        for radius in (*radii, *-radii) if len(axes) else ():
-            ratio = np.exp((log_density(centre + radius * axes) - level).clip(max=50))
-            found += ratio * abs(radius) ** 3 * np.log(1.7) / np.sqrt(2 * np.pi)
-        return found
+    A line's centre should be a draw in all other directions, since a peak is not typical.
+    """
+    levels = log_density(centres)
 
-    variance = beyond(axes, _RADII[_FIRST])
-    is_alive = variance > _WORTH_FOLLOWING
-    variance[is_alive] = beyond(axes[is_alive], _RADII)
+    def beyond(lines: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        found = np.zeros(len(lines))
+        for radius in (*radii, *-radii) if len(lines) else ():
+            log_ratio = log_density(centres[lines] + radius * axes[lines]) - levels[lines]
+            found += np.exp(log_ratio.clip(max=50)) * abs(radius) ** 3
+        return found * np.log(_STEP) / np.sqrt(2 * np.pi)
+
+    variance, lines = np.zeros(len(axes)), np.flatnonzero(np.isfinite(levels))
+    lines = lines[beyond(lines, _RADII[_FIRST]) > _WORTH_FOLLOWING]
+    variance[lines] = beyond(lines, _RADII)
     return variance
 
 

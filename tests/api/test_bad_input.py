@@ -72,7 +72,7 @@ CASES = {
     r"'beta' has shape \(3,\), but reference": lambda: check(
         reference={"beta": np.zeros((100, 4))}
     ),
-    "reference must be": lambda: check(reference="hmc"),
+    "reference must be": lambda: check(reference="gibbs"),
     "var_names.*gamma": lambda: check(var_names=["gamma"]),
     "derived asks for 'gamma'": lambda: check(derived=lambda draw: {"a": draw["gamma"]}),
     "derived must return a dict": lambda: check(derived=lambda draw: draw["beta"]),

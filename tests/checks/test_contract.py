@@ -31,7 +31,8 @@ CENTRES = np.outer([5, -5], np.arange(DIM) == DIM - 1)
 TRUTH = Mixture(np.array([0.6, 0.4]), tuple(independent(1.0 * centre) for centre in CENTRES))
 LIMITS = Tolerances(kolmogorov=0.1)  # no guide with the right moments is much emptier than that
 SUM = np.r_[np.ones(DIM - 1), 0] / np.sqrt(DIM - 1)
-ALL = [*(check for each in checks.CHECKS for check in each), toys.SKEW]
+# The check on rows beyond the table needs a model with such rows: test_rows_at_scale.py.
+ALL = [*(c for each in checks.CHECKS for c in each if c.name != "other_rows"), toys.SKEW]
 
 
 def model():

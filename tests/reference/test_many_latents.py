@@ -75,9 +75,10 @@ def test_what_low_rank_cannot_reach_is_not_available():
 
     guides = {"mean-field": AutoNormal}
     report = compare(density_model(log_density, (DIM,)), guides, reference="local")["mean-field"]
-    solved = report.variance["local_sd"].dropna()
+    solved = report.variance["local_sd"].iloc[report.reference._posterior.solved]
     assert len(solved) == 64
     np.testing.assert_allclose(solved, 1, rtol=0.02)
+    assert report.variance["local_sd"].notna().all()
     assert report.variance["posterior_sd"].isna().all()
     assert report.verdict == "unreliable"
     assert "not_converged" not in codes(report)

@@ -85,7 +85,7 @@ def test_styles_are_scoped_and_suit_any_theme(results):
 def test_size_is_bounded(results):
     report = results["report"]
     table = report.variance.iloc[[0] * 5000].set_axis([f"{'v' * 5000}[{i}]" for i in range(5000)])
-    big = replace(report, variance=table)
+    big = replace(report, variance=table, _samples={"guide": {"v": np.zeros((1, 1, 5000))}})
     assert len(big._repr_html_()) < 60_000
     assert "The first 40 of 5,000 rows." in text_of(parsed(big))
     names = [str(index) for index in range(60)]

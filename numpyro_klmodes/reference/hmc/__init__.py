@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from ... import effort
 from ...effort import HMC_CHAINS, Budget
-from ...gaussian import independent
+from ...gaussian import Gaussian, independent
 from ...gaussian.moments import moments_of
 from ...model.density import Density
 from ...model.job import Job
@@ -30,7 +30,8 @@ _FIRST_LOOK, _LONG = 32, 400  # draws of each chain; after which those that diff
 _LEFT_OUT, _LEAST = 0.02, 0.15  # of a site's entries; which need only this share of the ESS
 _ROOMY = 5  # draws that are kept for each effective one
 _RARE = MAX_DIVERGENCE_RATE / 2  # and left alone
-_BRIDGE_DRAWS = 128
+_UNWEIGHED = Masses(np.zeros(1), np.zeros(1), is_absolute=False)
+_BRIDGE_DRAWS = 256
 _HOPELESS_SPREAD = 6.0  # sd of the log weights, from which no bridge can hold
 
 
@@ -63,6 +64,11 @@ class Hmc(ReferenceMethod):
 
     def sampled(self, job: Job, found: Framed, budget: Budget) -> Posterior:
         budget = budget.on(job.density)
+        if found.is_improper:  # a few draws, only so that there is something to show
+            z = found.transport.sample(job.rng, HMC_CHAINS * _FIRST_LOOK)[0]
+            mode = Mode(Shape(frame := _frame_of(z), 0.0), frame, z)
+            posterior = pool(job, self, [mode], _UNWEIGHED, independent=True, budget=budget)
+            return replace(posterior, problems=found.problems)
         budget = replace(budget, ess=effort.HMC_ESS) if budget.is_frugal else budget
         state = HmcState(
             found, warmed_up(job, found.transport, found.rivals), np.empty((HMC_CHAINS, 0))
@@ -160,7 +166,7 @@ def _needed(budget: Budget) -> float:
 
 
 def _posterior(job: Job, state: HmcState, z: np.ndarray, ess: float, budget: Budget) -> Posterior:
-    frame = moments_of(z[:: max(len(z) // 500, 1)], correlated=False).correlated()
+    frame = _frame_of(z)
     masses = _evidence(job, state.tuned.transport, state.log_weights.ravel())
     mode = Mode(Shape(frame, masses.log_z[0]), frame, z)
     posterior = pool(
@@ -178,6 +184,10 @@ def _posterior(job: Job, state: HmcState, z: np.ndarray, ess: float, budget: Bud
     return posterior.with_problems(_problems(job, posterior, state))
 
 
+def _frame_of(z: np.ndarray) -> Gaussian:
+    return moments_of(z[:: max(len(z) // 500, 1)], correlated=False).correlated()
+
+
 def _evidence(job: Job, transport: Transport, log_weights: np.ndarray) -> Masses:
     """Out of reach where the skews of thousands of units add up."""
     if log_weights.std() < _HOPELESS_SPREAD:
@@ -185,7 +195,7 @@ def _evidence(job: Job, transport: Transport, log_weights: np.ndarray) -> Masses
         proposed = _log_weights(points_at(job.density, transport.stages, white))
         if np.isfinite((found := bridge(log_weights, proposed))[1]):
             return Masses(*np.array(found)[:, None])
-    return Masses(np.zeros(1), np.zeros(1), is_absolute=False)
+    return _UNWEIGHED
 
 
 def _problems(job: Job, posterior: Posterior, state: HmcState) -> Iterator[Problem]:
@@ -204,14 +214,13 @@ def _problems(job: Job, posterior: Posterior, state: HmcState) -> Iterator[Probl
 def _far_tails(job: Job, posterior: Posterior, tuned: Tuned) -> Iterator[Problem]:
     """Of the globals, with the locals following. Among thousands of those, some would stray."""
     stages, shared = tuned.transport.stages, tuned.transport.outer.maps[-1].layout.shared
-    centre, axes = (
-        tuned.points.white[0].copy(),
-        1.0 * (shared[:, None] == np.arange(job.density.dim)),
-    )
     if not len(shared):
         return
     white = stages.whiten(posterior.z[:: max(len(posterior.z) // 128, 1)])[:, shared]
-    centre[shared], axes = white.mean(axis=0), axes * white.std(axis=0)[:, None]
-    variances = variance_along(lambda w: points_at(job.density, stages, w).log_p, centre, axes)
+    axes = 1.0 * (shared[:, None] == np.arange(job.density.dim))
+    draw = tuned.points.white[0]
+    centres = draw + axes * (white.mean(axis=0) - draw[shared])[:, None]
+    axes *= white.std(axis=0)[:, None]
+    variances = variance_along(lambda w: points_at(job.density, stages, w).log_p, centres, axes)
     if variances.max() > NOTABLE_VARIANCE:
         yield FAR_TAIL(site=job.density.model.site_at(shared[variances.argmax()]))

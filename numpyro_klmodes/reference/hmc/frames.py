@@ -7,6 +7,7 @@ import numpy as np
 from ... import effort
 from ...gaussian import Gaussian, independent
 from ...gaussian.curvature import low_rank_curvature
+from ...gaussian.fit import GaussianFit
 from ...model.job import Job
 from ...model.starts import Starts
 from ...model.symmetry_search import find_symmetry
@@ -15,10 +16,11 @@ from ...transport.stages import PulledBack, Stages, Transport
 from ...transport.strands.fit import Fitted, fit_strands, plain_strands
 from ...transport.strands.layout import Layout, layout_of
 from ..posterior import Request
-from ..problems import Problem
+from ..problems import IMPROPER, Problem
 from ..search.blocks import Blocks
 from ..search.branches import branch_peaks
 from ..search.candidates import NEGLIGIBLE
+from ..search.improper import runaway_sites
 from .paths import paths_for
 
 OTHER_MODES = Problem("other_modes", "{sign}, and HMC does not weigh modes")
@@ -34,6 +36,10 @@ class Framed(NamedTuple):
     rivals: np.ndarray  # draws of other optima that may hold mass
     searched: Searched
     problems: tuple[Problem, ...]
+
+    @property
+    def is_improper(self) -> bool:
+        return any(problem.code == IMPROPER.code for problem in self.problems)
 
 
 def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Framed | None:
@@ -56,6 +62,14 @@ def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Fram
     peaks = branch_peaks(density, frame := fits[0].frame)[:_MAX_BRANCHES]
     fits = _distinct_fits(job, layout, [frame.at(z) for z in peaks], fits)
     best, *others = fits
+    rough = GaussianFit(best.frame, best.elbo, True, best.frame)
+    if sites := runaway_sites(density, job.rng, rough):
+        if stops_at_a_sign:
+            return None
+        improper = IMPROPER(sites=", ".join(sites[:3]))
+        return Framed(
+            Transport(_standard(job), plain), blind[:0], Searched(len(blind)), (improper,)
+        )
     blocks = Blocks(job, starts, best.frame.loc, best.frame.sd, (), layout.units(density.dim))
     if blocks.summits(best.frame.loc, best.frame.sd) and blocks.rugged:
         signs.append(f"{density.model.site_at(min(blocks.rugged))} has many peaks")
@@ -99,8 +113,12 @@ def _distinct_fits(
 
 def _leftovers(job: Job, outer: Stages) -> Gaussian:
     """For the directions that cut across units, such as a constraint on their sum."""
-    slopes, products = PulledBack(job.density, outer).with_gradients, effort.HESSIAN_PRODUCTS
+    density, products = job.density, effort.HESSIAN_PRODUCTS(job.density)
+    if density.dim <= products:  # then all are global, or few enough for warm-up to scale
+        return _standard(job)
     with np.errstate(all="ignore"):
-        found = low_rank_curvature(slopes, _standard(job), job.rng, products(job.density))
+        found = low_rank_curvature(
+            PulledBack(density, outer).with_gradients, _standard(job), job.rng, products
+        )
     stretches = np.abs(np.log(found.stretches))
     return found if stretches.max(initial=0) > _NOTABLE_STRETCH else _standard(job)
