@@ -100,7 +100,6 @@ def audit_locally(model, args, exact_sds, **options):
             guide,
             fitted,
             model_args=args,
-            reference="local",
             progress_bar=False,
             **options,
         )
