@@ -22,6 +22,7 @@ from .spreads import Dependence, lost_dependence
 
 _WORTH_SPLITTING = 0.03  # nats
 _UNLISTED = "the modes are not listed"
+_TOO_LARGE = "it would take a full covariance over thousands of latents"
 _UNKNOWN = Estimate(np.nan, np.nan)
 
 
@@ -66,9 +67,11 @@ def _walk_gaussian(job: Job, guide: FittedGuide, pair: Pairing, gaussian: Gaussi
     """On a costly model that is known to be a Gaussian, the real density only corrects the ELBO."""
     known, layout = pair.posterior.gaussian, guide.sampler.layout
     rank = layout.rank if layout else None
-    if pair.posterior.unlisted:
+    if pair.posterior.unlisted or pair.posterior.strands:
         walk = walk_gaussian(job.density, job.rng, gaussian, rank, steps=("optimization",))
-        return replace(walk, skipped={"factorization": _UNLISTED})
+        if pair.posterior.unlisted:
+            return replace(walk, skipped={"factorization": _UNLISTED})
+        return replace(walk, skipped=dict.fromkeys(("factorization", "shape"), _TOO_LARGE))
     if known is None or job.density.work < COSTLY:
         return walk_gaussian(job.density, job.rng, gaussian, rank)
     walk = walk_gaussian(StandIn(known), job.rng, gaussian, rank)

@@ -1,6 +1,6 @@
 """Verdicts and stated errors on generated pairs of model and guide with exact answers.
 
-python -m tests.benchmarks.calibration [--models N]      six guides for each model
+python -m tests.benchmarks.calibration [--models N] [--methods NAME ...]      six guides for each model
 python -m tests.benchmarks.calibration --questions N     N pairs of each kind, on chosen rows
 """
 
@@ -53,8 +53,8 @@ def gaussian(rng, dim, heavy=False):
     return member
 
 
-def gamma(rng, dim):
-    shape, rate = rng.uniform(4, 20, dim), 10 ** rng.uniform(-2, 2, dim)
+def gamma(rng, dim, shapes=(4, 20)):
+    shape, rate = rng.uniform(*shapes, dim), 10 ** rng.uniform(-2, 2, dim)
 
     def member(stretch, shift, weight):
         mean, sd = (shape + shift * np.sqrt(shape)) / rate, np.sqrt(shape) / rate * stretch
@@ -81,11 +81,27 @@ def two_modes(rng, dim):
     return member
 
 
+def contaminated(rng, dim):
+    """A tenth of the first coordinate's mass is ten times as wide."""
+    scales = np.where(np.arange(dim) == 0, [[1], [10]], 1)
+    sds = np.sqrt([0.9, 0.1] @ scales**2)
+
+    def member(stretch, shift, weight):
+        weights, mean = np.array([1 - 0.1 * weight, 0.1 * weight]), shift * sds
+        parts = dist.Normal(mean, scales * stretch).to_event(1)
+        sd = np.sqrt(weights @ scales**2) * stretch
+        return Member(dist.MixtureSameFamily(dist.Categorical(weights), parts), mean, sd)
+
+    return member
+
+
 FAMILIES = {
     "gaussian": gaussian,
     "student": lambda rng, dim: gaussian(rng, dim, True),
     "gamma": gamma,
     "two modes": two_modes,
+    "skewed": lambda rng, dim: gamma(rng, dim, (1.5, 3)),
+    "contaminated": contaminated,
 }
 
 
@@ -99,7 +115,7 @@ def faults(rng, dim, family, correlation):
         return np.sqrt(shift @ np.linalg.solve(correlation, shift))
 
     # Between modes, a common stretch or shift would move every component off its own mode.
-    slack = 0.15 if family == "two modes" else 1
+    slack = 0.15 if family in ("two modes", "contaminated") else 1
     for _ in range(1 if family == "two modes" else 2):
         stretch, shift = ones + slack * rng.uniform(-0.1, 0.1), slack * rng.uniform(-0.1, 0.1, dim)
         yield "good", stretch, shift * min(1, GOOD_JOINT_SHIFT / jointly(shift)), 1.0
@@ -111,14 +127,16 @@ def faults(rng, dim, family, correlation):
     yield "shifted", ones, one * rng.uniform(0.51, 0.7), 1.0
     if family == "two modes":
         yield "mode-missing", ones, none, rng.choice([1e-9, 0.3])
+    if family == "contaminated":
+        yield "tail-missing", ones, none, 1e-9
 
 
-def score(seed):
+def score(seed, methods):
     rng, key = np.random.default_rng(seed), jax.random.key(seed)
     family, dim = list(FAMILIES)[seed % len(FAMILIES)], DIMS[seed // len(FAMILIES) % len(DIMS)]
     member = FAMILIES[family](rng, dim)
     truth = member(np.ones(dim), np.zeros(dim), 1.0)
-    model, references = fixed_guide(x=truth.distribution), {"nuts": "nuts", "local": "local"}
+    model, references = fixed_guide(x=truth.distribution), {name: name for name in methods}
     for kind, *fault in faults(rng, dim, family, truth.correlation):
         approximation = member(*fault)
         guide, reports = fixed_guide(x=approximation.distribution), {}
@@ -127,7 +145,7 @@ def score(seed):
                 key, model, guide, {}, reference=reference, progress_bar=False
             )
             references[method], key = reports[method].reference, jax.random.split(key)[0]
-        rows, found = reports["nuts"].variance, reports["nuts"].reference
+        rows, found = reports[methods[0]].variance, reports[methods[0]].reference
         errors = {
             "sd_ratio": (rows["sd_ratio"] - approximation.sd / truth.sd) / rows["sd_ratio_se"],
             "mean_shift": (rows["mean_shift"] - (approximation.mean - truth.mean) / truth.sd)
@@ -145,7 +163,7 @@ def score(seed):
             "dim": dim,
             **{f"{method} passes": r.verdict == "trustworthy" for method, r in reports.items()},
             "rows pass": (rows["verdict"] == "trustworthy").all(),
-            "nuts undecided": reports["nuts"].verdict == "inconclusive",
+            "undecided": reports[methods[0]].verdict == "inconclusive",
             "psis passes": psis_diagnostic(key, {}, model, guide, num_particles=4000) < 0.7,
             **{f"{name} covered": np.mean(np.abs(z) < 1.96) for name, z in errors.items()},
         }
@@ -166,7 +184,8 @@ def score_questions(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=int, default=48)
+    parser.add_argument("--models", type=int, default=36)
+    parser.add_argument("--methods", nargs="+", default=["nuts", "hmc", "local"])
     parser.add_argument("--questions", type=int, default=0)
     options, rows = parser.parse_args(), []
     if options.questions:
@@ -176,7 +195,7 @@ def main():
         print(table.groupby(["guide", "kind"]).sum().to_string())
         return
     for seed in range(options.models):
-        rows += score(seed)
+        rows += score(seed, options.methods)
         jax.clear_caches()
     table = pd.DataFrame(rows)
     by_kind = table.groupby("kind", sort=False)
@@ -187,9 +206,11 @@ def main():
         .to_string()
     )
     print(table.filter(like="covered").mean().round(3).to_string())
-    wrong = table[table["nuts passes"] != (table["kind"] == "good")]
+    wrong = table[table[f"{options.methods[0]} passes"] != (table["kind"] == "good")]
     print(
-        wrong.iloc[:, :7].to_string() if len(wrong) else "Every NUTS verdict was as it should be."
+        wrong.iloc[:, :7].to_string()
+        if len(wrong)
+        else "Every verdict of the first method was as it should be."
     )
 
 
