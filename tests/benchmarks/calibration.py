@@ -1,6 +1,6 @@
 """Verdicts and stated errors on generated pairs of model and guide with exact answers.
 
-python -m tests.benchmarks.calibration [--models N] [--methods NAME ...]      six guides for each model
+python -m tests.benchmarks.calibration [--models N] [--methods NAME ...]    six guides for each
 python -m tests.benchmarks.calibration --questions N     N pairs of each kind, on chosen rows
 """
 
@@ -207,11 +207,7 @@ def main():
     )
     print(table.filter(like="covered").mean().round(3).to_string())
     wrong = table[table[f"{options.methods[0]} passes"] != (table["kind"] == "good")]
-    print(
-        wrong.iloc[:, :7].to_string()
-        if len(wrong)
-        else "Every verdict of the first method was as it should be."
-    )
+    print(wrong.iloc[:, :7].to_string() if len(wrong) else "The first method was always right.")
 
 
 if __name__ == "__main__":
