@@ -129,6 +129,7 @@ STRAND_STARTS = Allowance(5e5, 1, 3)  # blind ones
 STRAND_ROUNDS = Allowance(2e9, 12, 30)  # of Newton's method, for each global
 RIVAL_ROUNDS = Allowance(5e7, 2, 20)  # from a further start
 STRAND_CLIMB = Allowance(1e7, 8, 40)  # evaluations in one of those, to move the mean
+TAIL_DRAWS = Allowance(_FREE, 16, 4000, 2**23)  # of the chains, that a far tail is held against
 CROSS_DRAWS = Allowance(3e8, 2, 8)  # at which each global's pull on the rest is measured
 
 # NUTS

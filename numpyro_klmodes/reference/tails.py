@@ -11,15 +11,15 @@ FAR_TAIL = Problem("far_tail", "a far tail of {site} may hold much of its varian
 NOTABLE_VARIANCE = 0.15  # relative to the rest, which would move an sd by 7%
 
 _STEP = 1.7
-_RADII = 4.0 * _STEP ** np.arange(12)  # sds
-_FIRST, _WORTH_FOLLOWING = [1, 4], 1e-5  # radii that every axis is tried at; and their variance
+_RADII = 6.0 * _STEP ** np.arange(11)  # sds
+_FIRST, _WORTH_FOLLOWING = [0, 3], 1e-5  # radii that every axis is tried at; and their variance
 _RAYS, _MAX_STOPS = 2, 64
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 
 
 def variance_along(log_density: LogDensity, centres: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """For each row of `axes`, one sd long, that beyond four sds, by quadrature on its line.
+    """For each row of `axes`, one sd long, that beyond about five sds, by quadrature on its line.
 
     A line's centre should be a draw in all other directions, since a peak is not typical.
     """

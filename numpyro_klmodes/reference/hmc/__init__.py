@@ -30,6 +30,7 @@ _FIRST_LOOK, _LONG = 32, 400  # draws of each chain; after which those that diff
 _LEFT_OUT, _LEAST = 0.02, 0.15  # of a site's entries; which need only this share of the ESS
 _ROOMY = 5  # draws that are kept for each effective one
 _RARE = MAX_DIVERGENCE_RATE / 2  # and left alone
+_FAR, _SEEN = 4.0, 2.0  # sds; and how many times the draws' variance out there a probe may find
 _UNWEIGHED = Masses(np.zeros(1), np.zeros(1), is_absolute=False)
 _BRIDGE_DRAWS = 256
 _HOPELESS_SPREAD = 6.0  # sd of the log weights, from which no bridge can hold
@@ -216,11 +217,20 @@ def _far_tails(job: Job, posterior: Posterior, tuned: Tuned) -> Iterator[Problem
     stages, shared = tuned.transport.stages, tuned.transport.outer.maps[-1].layout.shared
     if not len(shared):
         return
-    white = stages.whiten(posterior.z[:: max(len(posterior.z) // 128, 1)])[:, shared]
+    some = posterior.z[:: -(-len(posterior.z) // effort.TAIL_DRAWS(job.density))]
+    white = stages.whiten(some)[:, shared]
+    mean, sd = white.mean(axis=0), white.std(axis=0)
     axes = 1.0 * (shared[:, None] == np.arange(job.density.dim))
-    draw = tuned.points.white[0]
-    centres = draw + axes * (white.mean(axis=0) - draw[shared])[:, None]
-    axes *= white.std(axis=0)[:, None]
-    variances = variance_along(lambda w: points_at(job.density, stages, w).log_p, centres, axes)
+
+    def through(draw: np.ndarray) -> np.ndarray:
+        centres, steps = draw + axes * (mean - draw[shared])[:, None], axes * sd[:, None]
+        return variance_along(lambda w: points_at(job.density, stages, w).log_p, centres, steps)
+
+    # A line through an unusual draw may have a heavier tail than the whole.
+    variances = through(tuned.points.white[0])
+    if variances.max() > NOTABLE_VARIANCE:
+        variances = np.median([variances, *map(through, tuned.points.white[1:5])], axis=0)
+    squares = ((white - mean) / sd) ** 2
+    variances -= _SEEN * np.mean(squares * (squares > _FAR**2), axis=0)
     if variances.max() > NOTABLE_VARIANCE:
         yield FAR_TAIL(site=job.density.model.site_at(shared[variances.argmax()]))
