@@ -95,6 +95,18 @@ def test_what_the_chains_would_not_reach_keeps_a_guide_from_passing(model):
     assert not report.reference.reliable
 
 
+def test_a_second_peak_of_a_global_gets_chains_though_no_start_reaches_it(monkeypatch):
+    def model():
+        level = numpyro.sample("level", dist.Normal(0, 3))
+        numpyro.sample("x", dist.Normal(0.01 * (level**2 - 4)).expand([150]).to_event(1))
+        numpyro.factor("data", -10 * (level**2 - 4) ** 2)
+
+    monkeypatch.setattr(effort, "STRAND_STARTS", lambda density: 0)
+    guide = fixed_guide(x=dist.Normal(np.zeros(150), 1).to_event(1), level=dist.Normal(2, 0.056))
+    report = audit(model, guide, {}, reference="hmc")
+    assert (bool(report), report.reference.reliable) == (False, False)
+
+
 def test_the_screen_for_slow_rows_sees_a_faint_long_memory():
     """A fifth of the variance is constant within each of eight chains."""
     rng = np.random.default_rng(0)

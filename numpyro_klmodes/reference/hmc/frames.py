@@ -28,7 +28,7 @@ OTHER_MODES = Problem("other_modes", "{sign}, and HMC does not weigh modes")
 _FIRST_SCALE = 0.1  # as for an autoguide
 _ELBO_NOISE = 2.0  # nats, for the root of the dimension
 _NOTABLE_STRETCH = np.log(1.5)  # of an axis that the strands leave; less is not worth a new kernel
-_MAX_BRANCHES, _SUSPECTS = 4, 64  # terms of a mixture that are fitted; units that are weighed
+_MAX_PEAKS, _SUSPECTS = 4, 64  # of a mixture or of scans, that are fitted; units that are weighed
 
 
 class Framed(NamedTuple):
@@ -59,9 +59,9 @@ def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Fram
     plain = Stages((plain_strands(job, layout, seeds[0]),))
     paths_for(density, Transport(_standard(job), plain).stages)  # which compiles meanwhile
     fits = _distinct_fits(job, layout, seeds, [])
-    peaks = branch_peaks(density, frame := fits[0].frame)[:_MAX_BRANCHES]
+    peaks = branch_peaks(density, frame := fits[0].frame)[:_MAX_PEAKS]
     fits = _distinct_fits(job, layout, [frame.at(z) for z in peaks], fits)
-    best, *others = fits
+    best = fits[0]
     rough = GaussianFit(best.frame, best.elbo, True, best.frame)
     if sites := runaway_sites(density, job.rng, rough):
         if stops_at_a_sign:
@@ -71,18 +71,20 @@ def framed(job: Job, request: Request, *, stops_at_a_sign: bool = False) -> Fram
             Transport(_standard(job), plain), blind[:0], Searched(len(blind)), (improper,)
         )
     blocks = Blocks(job, starts, best.frame.loc, best.frame.sd, (), layout.units(density.dim))
-    if blocks.summits(best.frame.loc, best.frame.sd) and blocks.rugged:
+    summits = [summit.loc for summit, _ in blocks.summits(best.frame.loc, best.frame.sd)]
+    if summits and blocks.rugged:
         signs.append(f"{density.model.site_at(min(blocks.rugged))} has many peaks")
     if signs and stops_at_a_sign:
         return None
+    peaks = [z for z in summits if not best.is_near(z)][:_MAX_PEAKS]
+    best, *others = _distinct_fits(job, layout, [best.frame.at(z) for z in peaks], fits)
     floor = best.elbo - NEGLIGIBLE - _ELBO_NOISE * density.dim**0.5
     noise = job.rng.standard_normal((2, density.dim))
     rivals = [fit.stage.image(noise[:1]).z for fit in others if fit.elbo > floor]
     ambiguous = blocks.redrawn(best.frame.loc, best.frame.sd, [], may_scan=False, most=_SUSPECTS)[1]
     if count := len(ambiguous.units):
-        rivals.append(
-            ambiguous.carried(best.stage.image(noise).z, np.arange(2).repeat(count).reshape(2, -1))
-        )
+        labels = np.arange(2).repeat(count).reshape(2, -1)
+        rivals.insert(0, ambiguous.carried(best.stage.image(noise).z, labels))  # as only some start
     outer, units = Stages((best.stage,)), sum(map(len, blocks.layers))
     return Framed(
         Transport(_leftovers(job, outer), outer),
